@@ -1,0 +1,58 @@
+"""Exact multi-head attention that is fast on the machine you have, and that you can see into."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+from headwise import masks
+from headwise.errors import ShapeError
+from headwise.functional import attention, merge, summarize, weights
+from headwise.layer import Projections, merge_heads, multi_head_attention, split_heads
+
+if TYPE_CHECKING:
+    from headwise import compat as compat
+    from headwise import distributed as distributed
+    from headwise import nn as nn
+    from headwise.cache import KVCache as KVCache
+    from headwise.models.ablation import ablate as ablate
+    from headwise.models.acceleration import accelerate as accelerate
+    from headwise.models.surveying import survey as survey
+    from headwise.tracing.checking import check as check
+    from headwise.tracing.explaining import explain as explain
+
+__version__ = "0.1.0"
+
+# Names that need an extra are left out, so that `from headwise import *` works without one.
+__all__ = [
+    "KVCache",
+    "Projections",
+    "ShapeError",
+    "attention",
+    "check",
+    "explain",
+    "masks",
+    "merge",
+    "merge_heads",
+    "multi_head_attention",
+    "split_heads",
+    "summarize",
+    "weights",
+]
+
+# Loaded on first use, so that `import headwise` stays quick and needs no extra.
+_LAZY_MODULES = ("compat", "distributed", "nn")
+_LAZY_NAMES = {
+    "KVCache": "cache",
+    "ablate": "models.ablation",
+    "accelerate": "models.acceleration",
+    "check": "tracing.checking",
+    "explain": "tracing.explaining",
+    "survey": "models.surveying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return _import_module(f"headwise.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(_import_module(f"headwise.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module 'headwise' has no attribute {name!r}")

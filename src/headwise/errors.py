@@ -1,0 +1,40 @@
+"""The errors that several parts raise, so that each is worded once."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+DENSE_LIMIT = 2 * 2**30
+
+
+class ShapeError(ValueError):
+    """Sizes that do not fit together. The message names the argument, the axis and the mend."""
+
+    __module__ = "headwise"
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports of an optional dependency, so that its absence names the extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"this part of headwise needs {error.name}, which comes with the '{extra}' extra, "
+            f'headwise[{extra}]. In a clone of headwise, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error
+
+
+def check_dense(what: str, shape: Sequence[int], itemsize: int, limit: int, mend: str) -> None:
+    """Refuse a dense result before it is allocated."""
+    size = math.prod(shape) * itemsize
+    if size > limit:
+        raise ShapeError(
+            f"{what} of shape {tuple(shape)} would take {_in_units(size)}, "
+            f"over the limit of {_in_units(limit)}. {mend}"
+        )
+
+
+def _in_units(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**27 else f"{size:,} bytes"

@@ -1,0 +1,210 @@
+"""attention, weights, summarize and merge: validate, lower, dispatch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from headwise import arrays, backends, problem, reference, summary
+from headwise.arrays import Array, is_tensor
+from headwise.errors import DENSE_LIMIT, ShapeError, check_dense
+from headwise.masks import Mask
+from headwise.problem import Options, Problem
+from headwise.summary import Summary
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mask: Mask | Array | None = None,
+    offset: int | Array | None = None,
+    bias: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """softmax(q kᵀ * scale) v for every head, exactly, in memory linear in the tokens.
+
+    NumPy in, NumPy out; torch in, torch out, with autograd. A query that sees no key gives 0.
+
+    >>> attention([[0.0]], [[0.0], [0.0]], [[1.0], [3.0]])
+    array([[2.]])
+
+    Args:
+        q: (..., heads, n_q, d_k). Leading axes broadcast, and 2-D inputs are one head.
+        k: (..., kv_heads, n_k, d_k). Query head h reads key head h // (heads // kv_heads).
+        v: (..., kv_heads, n_k, d_v).
+        mask: From `headwise.masks`, or a boolean array. True means visible.
+        offset: Query i stands at position i + offset. A number or one per batch entry;
+            n_k - n_q by default.
+        bias: Added to the scores, after softcap. -inf hides a key.
+        scale: 1 / sqrt(d_k) by default.
+        softcap: Scores become softcap * tanh(score / softcap).
+        alibi: A slope per head; adds -slope * abs(position - key).
+        sinks: A logit per head that joins the softmax's denominator and has no value.
+        dropout: The share of weights to drop.
+        seed: Fixes dropout's pattern. For tensors, None draws from torch's generator.
+        return_lse: Also return the log of the softmax's denominator, (..., heads, n_q).
+        backend: "auto", "cpu", "triton", or "reference" for the float64 textbook computation.
+
+    Returns:
+        (..., heads, n_q, d_v), or that and the lse.
+    """
+    options = Options(mask, offset, bias, scale, softcap, alibi, sinks, dropout, seed)
+    if is_tensor(q):
+        from headwise import autograd
+
+        q, k, v, options = autograd.prepare(q, k, v, options)
+        tracked = autograd.is_tracked(q, k, v, options)
+    else:
+        q, k, v = problem.take_inputs(q=q, k=k, v=v)
+        _refuse_lost_gradients(options)
+        tracked = False
+
+    if backend == "reference":
+        out, lse = _by_reference(problem.build(q, k, v, options))
+    elif tracked:
+        out, lse = autograd.attention(q, k, v, options, backend)
+    else:
+        kernels, space = backends.choose(backend, q)
+        call = problem.build(q, k, v, options, space)
+        out, stats = kernels.forward(call, with_stats=return_lse)
+        lse = None if stats is None else stats[..., 0] + stats[..., 1]
+
+    if q.ndim == k.ndim == v.ndim == 2:
+        out, lse = out[0], lse if lse is None else lse[0]
+    return (out, lse) if return_lse else out
+
+
+def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Join `(out, lse)` pairs over disjoint sets of keys into the pair for all the keys.
+
+    Give `sinks` to one part only. An lse is one float, so beside a huge bias such as -1e9 it no
+    longer tells how many keys a part had; hide keys with a mask or -inf instead.
+    """
+    pairs = list(parts)
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("merge takes one or more (out, lse) pairs, as return_lse=True gives")
+    outs = [arrays.as_floats("out", out) for out, _ in pairs]
+    lses = [arrays.as_floats("lse", lse) for _, lse in pairs]
+    first = outs[0]
+    for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
+        if out.dtype != first.dtype or is_tensor(lse) != is_tensor(first):
+            raise TypeError(f"part {index} differs in type from part 0's {first.dtype} output")
+        if out.shape != first.shape or lse.shape != first.shape[:-1]:
+            raise ShapeError(
+                f"part {index} has out {tuple(out.shape)} and lse {tuple(lse.shape)}; every part "
+                f"needs out {tuple(first.shape)} and lse {tuple(first.shape[:-1])}"
+            )
+    xp, wide = arrays.library(first), arrays.accumulation_type(first)
+    logits = arrays.cast(xp.stack(lses, -1), wide)  # (..., n_q, parts)
+    no_sink = xp.full_like(logits[..., :1], -np.inf)
+    with np.errstate(all="ignore"):
+        shares, total = reference.softmax(logits, no_sink)
+        merged: Array = sum(
+            shares[..., i, None] * xp.where(lse[..., None] == -np.inf, 0, arrays.cast(out, wide))
+            for i, (out, lse) in enumerate(zip(outs, lses, strict=True))
+        )
+    return arrays.cast(merged, first.dtype), total
+
+
+def weights(
+    q: Array,
+    k: Array,
+    *,
+    rows: Any = None,
+    mask: Mask | Array | None = None,
+    offset: int | Array | None = None,
+    bias: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    sinks: Array | None = None,
+    max_bytes: int = DENSE_LIMIT,
+) -> Array:
+    """The exact weights of the queries in `rows`: (..., heads, len(rows), n_k).
+
+    The options are those of `attention`. The result is in the accumulation type and carries no
+    gradient. One over `max_bytes` is refused before it is allocated.
+    """
+    options = Options(mask, offset, bias, scale, softcap, alibi, sinks)
+    kernels, space, call, one_head = _without_values(q, k, options)
+    chosen = summary.choose_rows(rows, call.sizes.n_q, space)
+    check_dense(
+        "the weights",
+        (*call.sizes.lead, call.sizes.heads, len(chosen), call.sizes.n_k),
+        max(call.q.itemsize, 4),
+        max_bytes,
+        "Choose queries with rows=, use summarize, or raise max_bytes.",
+    )
+    dense = kernels.weights(call, chosen)
+    return dense[0] if one_head else dense
+
+
+def summarize(
+    q: Array,
+    k: Array,
+    *,
+    rows: Any = None,
+    top_k: int = 0,
+    grid: tuple[int, int] | None = None,
+    targets: Array | None = None,
+    mask: Mask | Array | None = None,
+    offset: int | Array | None = None,
+    bias: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    sinks: Array | None = None,
+    max_bytes: int = DENSE_LIMIT,
+) -> Summary:
+    """Exact statistics of the weights, in memory linear in the tokens. See `Summary`.
+
+    Args:
+        rows: Limits every statistic to these queries.
+        top_k: How many of each query's largest weights to keep. Ties go to the lower key.
+        grid: (rows, cols) pools weight (i, j) into cell (i * rows // n_q, j * cols // n_k).
+        targets: (..., n_q, t) keys at which to read each query's weights; -1 gives 0.
+
+    The other options are those of `attention`.
+    """
+    options = Options(mask, offset, bias, scale, softcap, alibi, sinks)
+    kernels, space, call, one_head = _without_values(q, k, options)
+    request = summary.request(call.sizes, space, rows, top_k, grid, targets, max_bytes)
+    result = kernels.summarize(call, request)
+    if one_head:
+        return Summary(*(x if x is None else x[0] for x in vars(result).values()))
+    return result
+
+
+def _without_values(
+    q: Array, k: Array, options: Options
+) -> tuple[backends.Backend, arrays.Space, Problem, bool]:
+    q, k = problem.take_inputs(q=q, k=k)
+    if is_tensor(q):
+        from headwise import autograd
+
+        q, k = autograd.readable("q", q), autograd.readable("k", k)
+    kernels, space = backends.choose("auto", q)
+    return kernels, space, problem.build(q, k, k, options, space), q.ndim == k.ndim == 2
+
+
+def _by_reference(call: Problem) -> tuple[Array, Array]:
+    mend = "backend='reference' writes them all out; leave backend at 'auto'."
+    check_dense("the weights", call.sizes.scores, 8, DENSE_LIMIT, mend)
+    steps = reference.attention(call)
+    wide = arrays.accumulation_type(call.q)
+    return arrays.cast(steps.out, call.q.dtype), arrays.cast(steps.lse, wide)
+
+
+def _refuse_lost_gradients(options: Options) -> None:
+    for value in options:
+        if getattr(value, "requires_grad", False):
+            raise TypeError("an option requires grad but q is not a tensor; give tensors only")

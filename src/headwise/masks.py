@@ -1,0 +1,199 @@
+"""Which keys each query sees. True means visible.
+
+Masks combine with `&` and `|`, also with boolean arrays. None of them is expanded to n x n.
+
+>>> (causal() | prefix(2)).to_array(4, 4).astype(int)
+array([[1, 1, 0, 0],
+       [1, 1, 0, 0],
+       [1, 1, 1, 0],
+       [1, 1, 1, 1]])
+"""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from headwise import arrays, errors, spans
+from headwise.arrays import Array
+from headwise.spans import UNBOUNDED, Rule
+
+__all__ = ["Mask", "causal", "documents", "lengths", "packed", "padding", "prefix", "window"]
+
+_MAX_TERMS = 64  # `&` of unions multiplies their terms
+
+
+class Mask:
+    """An immutable rule for which keys each query sees. Make one with this module's functions."""
+
+    __array_ufunc__ = None  # so that `array & mask` comes to __rand__
+
+    def __init__(self, rules: spans.Rules) -> None:
+        self._rules = rules
+        self._last_lowering: tuple[Any, tuple[spans.Term, ...]] | None = None
+
+    def __and__(self, other: "Mask | Array") -> "Mask":
+        theirs = _as_mask(other)._rules
+        return _combined(tuple([mine + term for mine in self._rules for term in theirs]))
+
+    def __or__(self, other: "Mask | Array") -> "Mask":
+        return _combined(self._rules + _as_mask(other)._rules)
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a mask has no truth value; combine masks with & and |, not `and` and `or`")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mask):
+            return NotImplemented
+        return self._outline() == other._outline() and all(
+            np.array_equal(arrays.to_numpy(mine), arrays.to_numpy(theirs))
+            for mine, theirs in zip(self._arrays(), other._arrays(), strict=True)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._outline())
+
+    def __repr__(self) -> str:
+        return " | ".join(" & ".join(map(_describe, term)) for term in self._rules)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mask, (self._rules,)
+
+    def to_array(
+        self, n_q: int, n_k: int, offset: Any = None, *, max_bytes: int = errors.DENSE_LIMIT
+    ) -> np.ndarray:
+        """The mask written out: (n_q, n_k), or (batch, 1, n_q, n_k) if it has a batch axis."""
+        sizes = arrays.whole_number("n_q", n_q, 0), arrays.whole_number("n_k", n_k, 0)
+        rules = tuple(
+            tuple(rule._replace(arrays=tuple(map(arrays.to_numpy, rule.arrays))) for rule in term)
+            for term in self._rules
+        )
+        offset = offset if offset is None else arrays.to_numpy(offset)
+        leading = [_leading_axes(rule) for term in rules for rule in term]
+        leading.append((len(offset), 1) if np.ndim(offset) else ())
+        try:
+            shape = (*np.broadcast_shapes(*leading), *sizes)
+        except ValueError:
+            raise errors.ShapeError(
+                f"the parts of this mask disagree on the batch or the heads: {leading}"
+            ) from None
+        errors.check_dense("the mask", shape, 1, max_bytes, "Pass the mask itself to attention.")
+        terms = spans.lower(rules, spans.place(shape, offset, arrays.HOST), offset is not None)
+        return np.broadcast_to(spans.visible(terms, np.arange(n_k)), shape).copy()
+
+    def _outline(self) -> tuple[Any, ...]:
+        return tuple(tuple((r.kind, r.numbers, len(r.arrays)) for r in t) for t in self._rules)
+
+    def _arrays(self) -> list[Array]:
+        return [array for term in self._rules for rule in term for array in rule.arrays]
+
+    def _lower(self, frame: spans.Frame, offset_given: bool) -> tuple[spans.Term, ...]:
+        """Lower once for all the layers of a model, which pass the same mask at the same sizes."""
+        if type(frame.offset) is not int or any(
+            rule.kind == "array" for term in self._rules for rule in term
+        ):  # the caller owns those arrays, and may have changed them
+            return spans.lower(self._rules, frame, offset_given)
+        key, last = (frame, offset_given), self._last_lowering
+        if last is None or last[0] != key:
+            last = self._last_lowering = key, spans.lower(self._rules, frame, offset_given)
+        return last[1]
+
+
+def causal() -> Mask:
+    """key <= position."""
+    return window(None, 0)
+
+
+def window(left: int | None, right: int | None) -> Mask:
+    """position - left <= key <= position + right. None is unbounded.
+
+    >>> window(1, 0).to_array(3, 3).astype(int)
+    array([[1, 0, 0],
+           [1, 1, 0],
+           [0, 1, 1]])
+    """
+    return _single("window", numbers=(_reach("left", left), _reach("right", right)))
+
+
+def lengths(lengths: Any) -> Mask:
+    """key < its batch entry's length."""
+    return _single("lengths", lengths)
+
+
+def padding(attention_mask: Any) -> Mask:
+    """A tokenizer's (batch, n_k) array of 0 and 1, padded left, right or with holes."""
+    return _single("padding", attention_mask)
+
+
+def documents(ids: Any) -> Mask:
+    """ids[key] == ids[position], for ids of shape (n_k,) or (batch, n_k)."""
+    return _single("documents", ids)
+
+
+def packed(cu_q: Any, cu_k: Any = None, causal: bool = False) -> Mask:
+    """Sequences laid end to end, given by cumulative lengths such as [0, 3, 8].
+
+    `causal` puts each sequence's last query on its last key.
+    """
+    boundaries = (cu_q,) if cu_k is None else (cu_q, cu_k)
+    return _single("packed", *boundaries, numbers=(1 if causal else 0,))
+
+
+def prefix(n: Any) -> Mask:
+    """key < n, as in `causal() | prefix(4)`. A number, or one for each batch entry."""
+    return _single("prefix", n)
+
+
+def _single(kind: str, *given: Any, numbers: tuple[int, ...] = ()) -> Mask:
+    copies = tuple([x.detach().clone() if arrays.is_tensor(x) else np.array(x) for x in given])
+    return Mask(((Rule(kind, numbers, copies),),))
+
+
+def _as_mask(mask: Mask | Array) -> Mask:
+    if isinstance(mask, Mask):
+        return mask
+    if mask is None or isinstance(mask, str) or callable(mask):
+        raise TypeError(f"mask must be a boolean array or one such as masks.causal(), not {mask!r}")
+    array = mask if arrays.is_tensor(mask) else np.asarray(mask)
+    return Mask(((Rule("array", (), (array,)),),))
+
+
+def _combined(rules: spans.Rules) -> Mask:
+    if len(rules) > _MAX_TERMS:
+        raise ValueError(
+            f"this mask is a union of {len(rules)} terms, over the limit of {_MAX_TERMS}; "
+            "join some of them into one boolean array"
+        )
+    return Mask(rules)
+
+
+def _reach(side: str, bound: int | None) -> int:
+    if bound is None:
+        return UNBOUNDED
+    reach = arrays.whole_number(f"masks.window's {side}", bound)
+    if reach < 0:
+        raise ValueError(f"masks.window's {side} is {reach}; for no bound, give None")
+    return min(reach, UNBOUNDED)
+
+
+def _leading_axes(rule: Rule) -> tuple[int, ...]:
+    """The axes that a rule puts before (n_q, n_k)."""
+    if rule.kind == "array":
+        return tuple(rule.arrays[0].shape[:-2])
+    batched_rank = {"lengths": 1, "prefix": 1, "padding": 2, "documents": 2}.get(rule.kind)
+    if batched_rank and rule.arrays[0].ndim == batched_rank:
+        return len(rule.arrays[0]), 1
+    return ()
+
+
+def _describe(rule: Rule) -> str:
+    if rule.kind == "window":
+        left, right = (None if reach == UNBOUNDED else reach for reach in rule.numbers)
+        return "causal()" if (left, right) == (None, 0) else f"window({left}, {right})"
+    shown = [
+        str(x.tolist()) if x.ndim < 2 and sum(x.shape) <= 8 else f"<{tuple(x.shape)}>"
+        for x in rule.arrays
+    ]
+    return f"{rule.kind}({', '.join(shown + ['causal=True'] * sum(rule.numbers))})"
