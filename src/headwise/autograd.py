@@ -80,23 +80,13 @@ def attention(
         numbers, offset = [*numbers, offset], None
     if seed is not None and not isinstance(seed, Tensor):
         seed = torch.tensor((arrays.whole_number("seed", seed) + 2**63) % 2**64 - 2**63)
-    out, lse, _stats = _Attention.apply(
-        q,
-        k,
-        v,
-        _optional_tensor(options.bias),
-        _optional_tensor(options.sinks),
-        _optional_tensor(options.alibi),
-        _optional_tensor(offset),
-        seed,
-        None if options.scale is None else float(options.scale),
-        None if options.softcap is None else float(options.softcap),
-        float(options.dropout),
-        backend,
-        outline,
-        *numbers,
-        *tensors,
-    )
+    extras = [_optional_tensor(x) for x in (options.bias, options.sinks, options.alibi, offset)]
+    floats = [x if x is None else float(x) for x in (options.scale, options.softcap)]
+    call = [q, k, v, *extras, seed, *floats, float(options.dropout), backend, outline]
+    call += [*numbers, *tensors]
+    if torch.compiler.is_compiling():  # Dynamo refuses a Function that gets one tensor twice
+        call = [x.view_as(x) if isinstance(x, Tensor) else x for x in call]
+    out, lse, _stats = _Attention.apply(*call)
     return out.to(q.dtype), lse
 
 

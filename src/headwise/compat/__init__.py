@@ -1,0 +1,1 @@
+"""Drop-ins that keep other libraries' signatures and conventions."""
