@@ -1,0 +1,1 @@
+"""Attention traced step by step, and a learner's own function checked against it."""

@@ -1,0 +1,1 @@
+"""Plain data in; an offline page, a file or safe text out."""

@@ -1,0 +1,27 @@
+"""Saving a file whole or not at all."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
+    """Write `content`, as UTF-8 if it is text. A failure leaves any earlier file as it was."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    target = Path(path)
+    if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
+        target.write_bytes(data)
+        return
+    target = target.resolve()  # through a link, not over it
+    draft = target.with_name(f".headwise-{secrets.token_hex(8)}")
+    try:
+        draft.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        if draft.exists():
+            draft.unlink()
