@@ -1,1 +1,22 @@
 """Drop-ins that keep other libraries' signatures and conventions."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from headwise.compat import flash_attn
+    from headwise.compat.multihead import MultiheadAttention
+    from headwise.compat.sdpa import scaled_dot_product_attention
+
+__all__ = ["MultiheadAttention", "flash_attn", "scaled_dot_product_attention"]
+
+# Loaded on first use, so that each drop-in needs only what it uses.
+_LAZY_NAMES = {"MultiheadAttention": "multihead", "scaled_dot_product_attention": "sdpa"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "flash_attn":
+        return _import_module(f"{__name__}.flash_attn")
+    if name in _LAZY_NAMES:
+        return getattr(_import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

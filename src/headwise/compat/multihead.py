@@ -1,0 +1,312 @@
+"""torch.nn.MultiheadAttention on headwise's kernels, and swapping it into a model."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from headwise import dropout, masks
+from headwise.compat import interception
+from headwise.errors import ShapeError, needs_extra
+from headwise.layer import split_heads
+
+with needs_extra("torch"):
+    import torch
+    from torch import Tensor, nn
+    from torch.nn import functional as F
+    from torch.nn.utils import parametrize
+
+__all__ = ["MultiheadAttention"]
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention`, with the same arguments, parameters and `state_dict`.
+
+    In both masks, True means blocked. A query that sees no key gets weights of 0, never NaN.
+    `need_weights=True`, the default, asks for the n x n matrix and costs what it does in torch;
+    give `need_weights=False` for the fused kernel.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        sizes = embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim
+        super().__init__(*sizes, batch_first, device, dtype)
+        self.register_forward_pre_hook(_bar_fast_path)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if is_causal and attn_mask is None:
+            raise RuntimeError(
+                "is_causal is only a hint, so it needs attn_mask too; "
+                "torch.nn.Transformer.generate_square_subsequent_mask makes one"
+            )
+        lengths = None
+        if query.is_nested or key.is_nested or value.is_nested:
+            masked = key_padding_mask is not None or attn_mask is not None
+            if masked or not (self.batch_first and query is key is value):
+                raise ValueError("a nested tensor needs self-attention, batch_first and no mask")
+            layout, lengths = query.layout, [len(tokens) for tokens in query.unbind()]
+            query = key = value = torch.nested.to_padded_tensor(query, 0.0)
+            ends = torch.tensor(lengths, device=query.device)[:, None]
+            key_padding_mask = torch.arange(query.shape[1], device=query.device) >= ends
+
+        batched = query.ndim == 3
+        q, k, v = _project(self, query, key, value)  # (batch, heads, tokens, head size)
+        padding, pairs = _shape_masks(key_padding_mask, attn_mask, q, k, batched)
+        k, v, padding, pairs = _append_keys(self, k, v, padding, pairs)
+        rate = self.dropout if self.training else 0.0
+
+        weights = None
+        if need_weights:
+            out, weights = _attend_densely(self, q, k, v, padding, pairs, rate)
+        elif is_causal and padding is None:  # torch, too, trusts the hint in just this case
+            out = interception.attend(self, q, k, v, mask=masks.causal(), offset=0, dropout=rate)
+        else:
+            out = interception.attend(self, q, k, v, dropout=rate, **_as_options(padding, pairs))
+
+        out = out.permute(2, 0, 1, 3) if batched and not self.batch_first else out.transpose(1, 2)
+        out = F.linear(out.flatten(2), self.out_proj.weight, self.out_proj.bias)
+        if lengths is not None:
+            rows = [tokens[:n] for tokens, n in zip(out, lengths, strict=True)]
+            out = torch.nested.as_nested_tensor(rows, layout=layout)
+            if weights is not None and key_padding_mask is not None:
+                weights = weights.masked_fill(key_padding_mask[:, None, :, None], 0)
+        if weights is not None:
+            weights = weights.mean(1) if average_attn_weights else weights
+            weights = weights if batched else weights[0]
+        return out if batched else out[0], weights
+
+
+def swap_in(model: nn.Module) -> list[Callable[[], None]]:
+    """Convert every nn.MultiheadAttention of `model` in place. Gives an undo for each.
+
+    Only its class changes, so parameters, hooks and references to it stay as they are. One that is
+    converted already is counted, and its undo leaves it converted.
+    """
+    encoders = [m for m in model.modules() if isinstance(m, nn.TransformerEncoder)]
+    undos: list[Callable[[], None]] = []
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.MultiheadAttention):
+            continue
+        if not isinstance(module, MultiheadAttention) and _has_own_forward(module):
+            warnings.warn(
+                f"headwise leaves {name or 'the model'} ({type(module).__name__}) as it is, "
+                "because it has a forward of its own",
+                stacklevel=3,
+            )
+            continue
+        # An encoder that nests a padded batch drops its mask, and the padded positions with it.
+        nesting = [
+            encoder
+            for encoder in encoders
+            if getattr(encoder, "use_nested_tensor", False) and module in encoder.modules()
+        ]
+        for encoder in nesting:
+            encoder.use_nested_tensor = False
+        original, hook = type(module), None
+        if not isinstance(module, MultiheadAttention):
+            module.__class__ = _converted_class(module)
+            hook = module.register_forward_pre_hook(_bar_fast_path)
+        undos.append(partial(_undo, module, original, hook, nesting))
+    return undos
+
+
+def _bar_fast_path(module: nn.Module, inputs: Any) -> None:
+    """TransformerEncoderLayer bypasses its attention module in eval, unless that has a hook."""
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.MultiheadAttention.forward or "forward" in vars(module)
+
+
+def _undo(module: nn.Module, original: type, hook: Any, nesting: list[Any]) -> None:
+    module.__class__ = original
+    if hook is not None:
+        hook.remove()
+    for encoder in nesting:
+        encoder.use_nested_tensor = True
+
+
+def _converted_class(module: nn.Module) -> type:
+    own = type(module)
+    if parametrize.is_parametrized(module):  # torch's generated class has to stay outermost
+        return type(own.__name__, (_mixed_in(own.__bases__[0]),), dict(vars(own)))
+    return _mixed_in(own)
+
+
+@cache
+def _mixed_in(original: type) -> type:
+    """A class with our forward and all else of `original`, which can still be pickled."""
+    if original is nn.MultiheadAttention:
+        return MultiheadAttention
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (original,), self.__getstate__()
+
+    return type(original.__name__, (original, MultiheadAttention), {"__reduce_ex__": reduce})
+
+
+def _blank(original: type) -> Any:
+    return object.__new__(_mixed_in(original))
+
+
+def _project(module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    _check_inputs(module, query, key, value)
+    packed, bias = module.in_proj_weight, module.in_proj_bias
+    if packed is not None and query is key and key is value:
+        projected = list(F.linear(query, packed, bias).chunk(3, -1))
+    else:
+        apart = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
+        matrices = apart if packed is None else packed.chunk(3)
+        biases = (None,) * 3 if bias is None else bias.chunk(3)
+        projected = [F.linear(x, matrices[i], biases[i]) for i, x in enumerate((query, key, value))]
+    if query.ndim == 2:
+        projected = [x[None] for x in projected]
+    elif not module.batch_first:
+        projected = [x.transpose(0, 1) for x in projected]
+    return [split_heads(x, module.num_heads) for x in projected]
+
+
+def _check_inputs(module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> None:
+    batch_axis = 0 if module.batch_first else 1
+    widths = module.embed_dim, module.kdim, module.vdim
+    if not (
+        query.ndim in (2, 3)
+        and query.ndim == key.ndim
+        and key.shape[:-1] == value.shape[:-1]
+        and (query.ndim == 2 or query.shape[batch_axis] == key.shape[batch_axis])
+        and (query.shape[-1], key.shape[-1], value.shape[-1]) == widths
+    ):
+        axes = "batch, {}" if module.batch_first else "{}, batch"
+        raise ShapeError(
+            f"query {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)} "
+            f"do not fit. With batch_first={module.batch_first}, give "
+            f"({axes.format('n_q')}, {widths[0]}), ({axes.format('n_k')}, {widths[1]}) and "
+            f"({axes.format('n_k')}, {widths[2]}), or all three without the batch axis"
+        )
+
+
+def _shape_masks(
+    padding: Tensor | None, pairs: Tensor | None, q: Tensor, k: Tensor, batched: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """key_padding_mask as (batch, 1, 1, n_k); attn_mask as ([batch, heads,] n_q, n_k)."""
+    (batch, heads, n_q, _), n_k = q.shape, k.shape[2]
+    if padding is not None:
+        _check_mask("key_padding_mask", padding, [(batch, n_k) if batched else (n_k,)])
+        padding = padding.reshape(batch, 1, 1, n_k)
+    if pairs is not None:
+        _check_mask("attn_mask", pairs, [(n_q, n_k), (batch * heads, n_q, n_k)])
+        pairs = pairs if pairs.ndim == 2 else pairs.unflatten(0, (batch, heads))
+    return padding, pairs
+
+
+def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> None:
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(
+            f"{name} has type {mask.dtype}; give bool (True = blocked), or floats to add"
+        )
+    if not any(tuple(mask.shape) == shape for shape in shapes):
+        wanted = " or ".join(map(str, shapes))
+        raise ShapeError(f"{name} has shape {tuple(mask.shape)}; these inputs need {wanted}")
+
+
+def _append_keys(
+    module: MultiheadAttention, k: Tensor, v: Tensor, *given: Tensor | None
+) -> tuple[Any, ...]:
+    """add_bias_kv, then add_zero_attn, each add a key that no mask blocks."""
+    n_k = k.shape[2]
+    if module.bias_k is not None and module.bias_v is not None:
+        k, v = (
+            torch.cat([x, split_heads(extra.to(x), x.shape[1]).expand(x.shape[0], -1, -1, -1)], 2)
+            for x, extra in ((k, module.bias_k), (v, module.bias_v))
+        )
+    if module.add_zero_attn:
+        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
+    added = k.shape[2] - n_k
+    return (
+        k,
+        v,
+        *[F.pad(mask, (0, added)) if added and mask is not None else mask for mask in given],
+    )
+
+
+def _as_options(padding: Tensor | None, pairs: Tensor | None) -> dict[str, Any]:
+    """torch's two masks as `mask` and `bias`. Only two of floats have to be added up."""
+    options: dict[str, Any] = {}
+    if padding is not None:
+        if padding.dtype != torch.bool and _only_blocks(padding):
+            padding = padding != 0
+        if padding.dtype == torch.bool:
+            options["mask"] = masks.padding(~padding[:, 0, 0])
+        else:
+            options["bias"] = padding
+    if pairs is not None and pairs.dtype == torch.bool:
+        options["mask"] = options["mask"] & ~pairs if "mask" in options else ~pairs
+    elif pairs is not None:
+        options["bias"] = options["bias"] + pairs if "bias" in options else pairs
+    return options
+
+
+def _only_blocks(mask: Tensor) -> bool:
+    """Whether it is known to hold only 0 and -inf, as torch's layers make of a boolean mask."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    readable = type(mask) is Tensor and mask.is_cpu and not torch.jit.is_tracing()
+    return readable and not mask.requires_grad and bool(((mask == 0) | mask.isneginf()).all())
+
+
+def _attend_densely(
+    module: MultiheadAttention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    padding: Tensor | None,
+    pairs: Tensor | None,
+    rate: float,
+) -> tuple[Tensor, Tensor]:
+    """(out, weights). Once the weights are written out, one product gives the output."""
+    weights, shown = _dense_weights(q, k, v, [m for m in (padding, pairs) if m is not None])
+    if not any(id(module) in watched for watched, _ in interception._active):
+        weights = F.dropout(weights, rate)
+        return weights @ shown, weights
+    options = _as_options(padding, pairs)
+    if rate:
+        options.update(dropout=rate, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
+        kept = torch.from_numpy(dropout.kept(options["seed"], rate, tuple(weights.shape)))
+        weights = weights * kept.to(weights.device) * dropout.gain(rate)
+    return interception.attend(module, q, k, v, **options), weights
+
+
+def _dense_weights(q: Tensor, k: Tensor, v: Tensor, given: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The weights, and `v` with its hidden rows blanked: they may hold NaN, and 0 * NaN is NaN."""
+    q = q * q.shape[-1] ** -0.5
+    if not given:
+        return (q @ k.mT).softmax(-1), v
+    bias = q.new_zeros(())
+    for mask in given:
+        bias = bias.masked_fill(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask.to(q)
+    hidden = bias.isneginf()
+    blind, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
+    scores = q.masked_fill(blind, 0) @ k.masked_fill(unseen, 0).mT + bias.masked_fill(blind, 0)
+    return scores.softmax(-1).masked_fill(blind, 0), v.masked_fill(unseen, 0)
