@@ -1,0 +1,12 @@
+"""Importing this makes `attn_implementation="headwise"` available in transformers."""
+
+from headwise.errors import needs_extra
+
+with needs_extra("models"):
+    import torch  # noqa: F401  transformers itself imports without it
+
+    from headwise.compat.transformers import registration
+
+__all__: list[str] = []
+
+registration.register()

@@ -1,0 +1,126 @@
+"""The backend's mask function, and the tensor in which its result travels through a model.
+
+Models slice their mask, add to it, or use it in attention of their own. So what they get acts as
+the eager backend's additive mask, and is written out the moment that anything reads it. Where
+nothing does, the attention function takes its structure, and no n x n array is ever made.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from headwise.compat.transformers import patterns
+from headwise.compat.transformers.patterns import Layout, Predicate
+from headwise.masks import Mask
+
+
+class Structure:
+    """One forward pass's mask, built once for all the layers."""
+
+    def __init__(self, mask: Mask | Tensor | None, layout: Layout, request: dict[str, Any]) -> None:
+        self.mask = mask
+        self.layout = layout
+        self.request = request  # the mask function's arguments
+        self.dense: Tensor | None = None  # once set it counts instead: a model may write to it
+
+    def written_out(self) -> Tensor:
+        if self.dense is None:
+            self.dense = masking_utils.eager_mask(**self.request)
+        return self.dense
+
+
+class LazyMask(Tensor):
+    """(batch, 1, n_q, n_k). Its storage is one NaN, so that reading past this class is noticed."""
+
+    structure: Structure
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _READS_NO_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and isinstance(args[0], cls) and _changes_nothing(func, args, kwargs):
+            return args[0]
+        args, kwargs = tree_map_only(cls, lambda x: x.structure.written_out(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cpu", "is_cuda")
+_READS_NO_VALUES = (
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.is_floating_point,
+    Tensor.__len__,
+)
+
+
+def _changes_nothing(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """What `generate`, checkpointing, device hooks and many models do to a mask in passing."""
+    if func in (Tensor.contiguous, Tensor.detach):
+        return True
+    mask = args[0]
+    if func is Tensor.to:
+        probe = torch.empty(0, dtype=mask.dtype, device=mask.device)
+        return probe.to(*args[1:], **kwargs) is probe
+    if func is Tensor.__getitem__:
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return len(index) <= 4 and all(
+            isinstance(part, slice) and part.indices(size) == (0, size, 1)
+            for part, size in zip(index, mask.shape, strict=False)
+        )
+    return False
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Predicate = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: Any = "cpu",
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    **_: Any,
+) -> Tensor | None:
+    """Called by transformers once a forward pass for each kind of layer."""
+    if isinstance(q_offset, Tensor):  # a static cache's counter, which it goes on to change
+        readable = q_offset.is_cpu and not masking_utils.is_tracing(q_offset)
+        q_offset = int(q_offset) if readable else q_offset.clone()
+    request = {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function,
+        "attention_mask": attention_mask,
+        "dtype": dtype,
+        "device": device,
+        "use_vmap": use_vmap,
+    }
+    layout = Layout(batch_size, q_length, kv_length, q_offset - kv_offset, kv_offset)
+    mask: Mask | Tensor | None
+    try:
+        mask = patterns.translate(mask_function, layout)
+        if attention_mask is not None:
+            padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+            mask = patterns.both(mask, patterns.real_keys(padding.bool(), layout))
+    except patterns.UnknownPattern:
+        mask = masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
+    if mask is None and allow_is_bidirectional_skip:
+        return None
+
+    blank = torch.full((), torch.nan, dtype=dtype, device=device)
+    lazy = blank.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
+    lazy.structure = Structure(mask, layout, request)
+    return lazy

@@ -1,0 +1,95 @@
+"""The backend's name in transformers, and which models and modules can follow it."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from headwise.compat.transformers.forward import attention_forward
+from headwise.compat.transformers.lazy_mask import make_mask
+
+NAME = "headwise"
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, make_mask)  # without one, padding is dropped silently
+    # transformers accepts a registered name for any model, even one that will never call it,
+    # and has no hook for a backend's own check.
+    PreTrainedModel.get_correct_attn_implementation = _refusing_bypass(
+        PreTrainedModel.get_correct_attn_implementation
+    )
+
+
+@cache
+def calls_interface(kind: type) -> bool:
+    """Whether modules of this class look their attention function up in transformers' registry."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return any(
+        "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(member).__code__.co_names
+        for member in members
+        if inspect.isfunction(member) and inspect.isfunction(inspect.unwrap(member))
+    )
+
+
+def bypasses_interface(module: nn.Module) -> bool:
+    """Whether this is a transformers model whose architecture computes attention by itself."""
+    if not isinstance(module, PreTrainedModel):
+        return False
+    # transformers decides from a class's source file, which says nothing about a user's subclass.
+    for base in type(module).__mro__:
+        if base.__module__.startswith("transformers.models.") and issubclass(base, PreTrainedModel):
+            return not base._can_set_attn_implementation()
+    return False
+
+
+def bypass_message(name: str) -> str:
+    return (
+        f"{name} computes its attention itself, without transformers' attention interface, "
+        "so headwise cannot run it"
+    )
+
+
+def select(model: nn.Module) -> Callable[[], None]:
+    """Name the backend in every config on the way down to an attention module. Returns the undo.
+
+    `set_attn_implementation` would skip a user's subclass, and reach parts that cannot follow.
+    """
+    before: dict[int, tuple[Any, Any]] = {}
+    for module in model.modules():
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig) and holds_attention(module):
+            before.setdefault(id(config), (config, config._attn_implementation_internal))
+            config._attn_implementation_internal = NAME
+
+    def undo() -> None:
+        for config, implementation in before.values():
+            config._attn_implementation_internal = implementation
+
+    return undo
+
+
+def holds_attention(module: nn.Module) -> bool:
+    return any(calls_interface(type(part)) for part in module.modules())
+
+
+def _refusing_bypass(check: Callable[..., str]) -> Callable[..., str]:
+    @wraps(check)
+    def checked(model: Any, *args: Any, **kwargs: Any) -> str:
+        implementation = check(model, *args, **kwargs)
+        if implementation == NAME and bypasses_interface(model):
+            raise ValueError(
+                f"{bypass_message(type(model).__name__)}. Load it without attn_implementation; "
+                "if it is one part of a larger model, headwise.accelerate converts the others"
+            )
+        return implementation
+
+    return checked
