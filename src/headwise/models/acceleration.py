@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import TypeVar
 
+from headwise.compat import multihead
 from headwise.errors import needs_extra
 
 with needs_extra("torch"):
@@ -49,13 +50,15 @@ def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if _is_drop_in(module) or (backend and backend.calls_interface(type(module)))
+        if _is_multihead(module) or (backend and backend.calls_interface(type(module)))
     }
 
 
-def _is_drop_in(module: nn.Module) -> bool:
-    multihead = sys.modules.get("headwise.compat.multihead")
-    return multihead is not None and isinstance(module, multihead.MultiheadAttention)
+def _is_multihead(module: nn.Module) -> bool:
+    """One that `swap_in` has converted or would convert: it keeps the same object."""
+    if not isinstance(module, nn.MultiheadAttention):
+        return False
+    return isinstance(module, multihead.MultiheadAttention) or not multihead._has_own_forward(module)
 
 
 def _convert(model: nn.Module) -> ExitStack:
@@ -64,11 +67,8 @@ def _convert(model: nn.Module) -> ExitStack:
         mend = "give its .model" if hasattr(model, "model") else "load the model first"
         raise TypeError(f"the model must be a torch module, not a {type(model).__name__}; {mend}")
     with ExitStack() as undo:
-        if any(isinstance(module, nn.MultiheadAttention) for module in model.modules()):
-            from headwise.compat import multihead
-
-            for swap_back in multihead.swap_in(model):
-                undo.callback(swap_back)
+        for swap_back in multihead.swap_in(model):
+            undo.callback(swap_back)
         if backend := _transformers_backend():
             undo.callback(backend.select(model))
         if not attention_modules(model):

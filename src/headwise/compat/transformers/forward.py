@@ -1,24 +1,25 @@
 """The backend's attention function: transformers' arguments, as `headwise.attention`'s options."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
-from headwise import functional, masks
+from headwise import backends, functional, masks, problem, reference
 from headwise.compat import interception
 from headwise.compat.transformers import patterns
 from headwise.compat.transformers.lazy_mask import LazyMask
 from headwise.errors import ShapeError
+from headwise.masks import Mask
 
 # Models pass on every keyword that they are given, so an unknown one cannot be an error.
 # These are the ones that change the result and are not implemented.
 _REFUSED = {
-    "indices": "a sparse choice of keys",
     "block_indices": "a sparse choice of key blocks",
     "sinks": "a sink for each token",
-    "head_mask": "a factor for each head; headwise.ablate does that",
+    "head_mask": "a factor for each head",
     "block_table": "a paged cache",
 }
 
@@ -39,16 +40,16 @@ def attention_forward(
     """(batch, heads, tokens, size) in; (batch, n_q, heads, d_v) and perhaps the weights out."""
     for name in kwargs:
         if name in _REFUSED and kwargs[name] is not None:
-            raise NotImplementedError(
-                f"{type(module).__name__} passes {name}= to its attention, which headwise does "
-                f"not implement ({_REFUSED[name]}). Use attn_implementation='eager'"
-            )
+            raise _refusal(module, name, _REFUSED[name])
     if attention_mask is None:
         options = _implied_mask(module, query, kwargs)
     else:
         options = _given_mask(attention_mask, query, key)
     if kwargs.get("cu_seq_lens_q") is not None:
-        options["mask"] = _within_sequences(options.get("mask"), query, key, kwargs)
+        options["mask"] = patterns.both(_sequences(query, key, kwargs), options.get("mask"))
+    if kwargs.get("indices") is not None:
+        chosen = _chosen_keys(module, kwargs["indices"], key)
+        options["mask"] = patterns.both(options.get("mask"), chosen)
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if softcap is not None:
@@ -59,12 +60,24 @@ def attention_forward(
         options["dropout"] = dropout
     options["scale"] = scaling
 
-    out = interception.attend(module, query, key, value, **options)
-    weights = None
-    if _wants_weights(kwargs):
-        options.pop("dropout", None)
-        weights = functional.weights(query, key, **options).to(out.dtype)
+    with_weights = _wants_weights(kwargs)
+    if with_weights and "dropout" in options:  # so that they show what the output dropped
+        options["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
+    if query.dtype == key.dtype == value.dtype:
+        out = interception.attend(module, query, key, value, **options)
+    else:  # a rotary embedding in float32 widens q and k
+        wide = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
+        out = interception.attend(module, query.to(wide), key.to(wide), value.to(wide), **options)
+        out = out.to(value.dtype) if out.dtype == wide else out  # else autocast chose the type
+    weights = _weights(query.to(out.dtype), key.to(out.dtype), options) if with_weights else None
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _refusal(module: nn.Module, keyword: str, meaning: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{type(module).__name__} passes {keyword}= to its attention: {meaning}, which headwise "
+        "does not implement. Load the model with attn_implementation='eager'"
+    )
 
 
 def _given_mask(given: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
@@ -72,35 +85,78 @@ def _given_mask(given: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
     if isinstance(given, LazyMask):
         structure = given.structure
         batch, n_q, n_k, offset = structure.layout[:4]
-        fits = n_q == query.shape[2] and n_k == key.shape[2] and batch == key.shape[0]
-        if fits and structure.dense is None:
+        rows_fit = n_q == query.shape[2] or (n_q == 1 and structure.same_for_all_queries)
+        if rows_fit and n_k == key.shape[2] and batch == key.shape[0] and structure.dense is None:
             return {"mask": structure.mask, "offset": offset}
         given = structure.written_out()
-    if isinstance(given, Tensor) and given.is_floating_point():
+    if not isinstance(given, Tensor):
+        raise TypeError(f"attention_mask is a {type(given).__name__}; give headwise a tensor")
+    if given.is_floating_point():
         return {"bias": given}
-    if isinstance(given, Tensor) and given.dtype == torch.bool and given.ndim == 4:
+    if given.dtype == torch.bool and given.ndim == 4:
         return {"mask": given}
-    raise TypeError("attention_mask")
+    raise TypeError(
+        f"an attention layer got a {given.dtype} attention_mask of shape {tuple(given.shape)}; "
+        "give (batch, 1 or heads, n_q, n_k), either bool (True = visible) or floats to add"
+    )
 
 
 def _implied_mask(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Without a mask, the convention of transformers' fused backends holds."""
     causal = kwargs.get("is_causal")
     if causal is None:
         causal = getattr(module, "is_causal", False)
+    width = kwargs.get("sliding_window")  # counts the token itself, or is an inclusive pair
+    left, right = (width - 1, width - 1) if isinstance(width, int) else width or (None, None)
     if causal and query.shape[2] > 1:
-        return {"mask": masks.causal(), "offset": 0}
-    return {}
+        return {"mask": masks.window(left, 0), "offset": 0}  # any later keys are an empty cache
+    return {} if width is None else {"mask": masks.window(left, right)}
 
 
-def _within_sequences(mask: Any, query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Any:
-    if len(query) != 1:
-        raise ShapeError("batch")
-    return patterns.both(masks.packed(kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k")), mask)
+def _sequences(query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Mask:
+    """The packed sequences that a collator describes for flash attention."""
+    cu_q = kwargs["cu_seq_lens_q"]
+    cu_k = cu_q if kwargs.get("cu_seq_lens_k") is None else kwargs["cu_seq_lens_k"]
+    for name, cu, x in ("cu_seq_lens_q", cu_q, query), ("cu_seq_lens_k", cu_k, key):
+        if x.shape[0] != 1 or (patterns.readable(cu) and cu[-1] != x.shape[2]):
+            raise ShapeError(
+                f"{name} ends at {int(cu[-1])}, but this layer has a batch of {x.shape[0]} with "
+                f"{x.shape[2]} tokens each. It must describe one row that holds all the sequences"
+            )
+    return masks.packed(cu_q, cu_k)
+
+
+def _chosen_keys(module: nn.Module, indices: Tensor, key: Tensor) -> Any:
+    """(batch, 1, n_q, n_k) from the keys that an indexer picked, (batch, n_q, top_k)."""
+    if indices.ndim != 3:
+        raise _refusal(module, "indices", f"a choice of keys shaped {tuple(indices.shape)}")
+    n_k = key.shape[2]
+    columns = torch.where((indices >= 0) & (indices < n_k), indices, n_k).long()  # n_k is a spare
+    chosen = columns.new_zeros((*indices.shape[:2], n_k + 1), dtype=torch.bool)
+    return chosen.scatter(-1, columns, True)[:, None, :, :n_k]
 
 
 def _wants_weights(kwargs: dict[str, Any]) -> bool:
-    """Not every model passes `output_attentions` down; transformers' recorder always knows."""
+    """Not every model passes `output_attentions` down, so transformers' recorder is asked too."""
     if kwargs.get("output_attentions"):
         return True
+    if torch.compiler.is_compiling() and not _active_collector.compiling:
+        return False  # the recorder is then a context variable, which Dynamo cannot read
     recording = _active_collector.get()
     return bool(recording) and any("attentions" in name for name in recording)
+
+
+def _weights(query: Tensor, key: Tensor, options: dict[str, Any]) -> Tensor:
+    """As the eager backend returns them: after dropout, and differentiable."""
+    scoring = {name: x for name, x in options.items() if name not in ("dropout", "seed")}
+    weights = functional.weights(query, key, **scoring, max_bytes=sys.maxsize)
+    learns = any(getattr(x, "requires_grad", False) for x in (query, key, *options.values()))
+    if "dropout" in options or (learns and torch.is_grad_enabled()):
+        # The reference reads no mask on a device, so it gets what is hidden as a bias.
+        bias = torch.where(weights == 0, -torch.inf, options.get("bias", 0.0))
+        unmasked = problem.Options(**options)._replace(mask=None, offset=None, bias=bias)
+        _, space = backends.choose("auto", query)
+        call = problem.build(query, key, key[..., :1], unmasked, space)
+        with torch.autocast(query.device.type, enabled=False):
+            weights = reference.attention(call, weights.dtype).weights
+    return weights.to(query.dtype)

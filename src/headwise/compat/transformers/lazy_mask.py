@@ -26,6 +26,10 @@ class Structure:
         self.request = request  # the mask function's arguments
         self.dense: Tensor | None = None  # once set it counts instead: a model may write to it
 
+    @property
+    def same_for_all_queries(self) -> bool:
+        return self.request["mask_function"] is masking_utils.bidirectional_mask_function
+
     def written_out(self) -> Tensor:
         if self.dense is None:
             self.dense = masking_utils.eager_mask(**self.request)
@@ -94,8 +98,7 @@ def make_mask(
 ) -> Tensor | None:
     """Called by transformers once a forward pass for each kind of layer."""
     if isinstance(q_offset, Tensor):  # a static cache's counter, which it goes on to change
-        readable = q_offset.is_cpu and not masking_utils.is_tracing(q_offset)
-        q_offset = int(q_offset) if readable else q_offset.clone()
+        q_offset = int(q_offset) if patterns.readable(q_offset) else q_offset.clone()
     request = {
         "batch_size": batch_size,
         "q_length": q_length,

@@ -60,12 +60,14 @@ def both(first: Mask | None, second: Mask | None) -> Mask | None:
     return second if first is None else first if second is None else first & second
 
 
+def readable(x: Tensor) -> bool:
+    """Whether its values can be looked at without waiting for a device or fixing them in a trace."""
+    return x.is_cpu and not masking_utils.is_tracing(x)
+
+
 def real_keys(padding: Tensor, layout: Layout) -> Mask | None:
-    """Hide padding. Values on a device are not looked at, since that would wait for it."""
     real = layout.at_keys(padding)
-    if real.is_cpu and not masking_utils.is_tracing(real) and real.all():
-        return None
-    return masks.padding(real)
+    return None if readable(real) and real.all() else masks.padding(real)
 
 
 def _window(left: int | None, right: int | None, layout: Layout) -> Mask | None:

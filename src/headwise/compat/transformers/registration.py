@@ -32,6 +32,8 @@ def register() -> None:
 @cache
 def calls_interface(kind: type) -> bool:
     """Whether modules of this class look their attention function up in transformers' registry."""
+    if issubclass(kind, PreTrainedModel):  # it reads the registry only to validate a name
+        return False
     members = (member for base in kind.__mro__ for member in vars(base).values())
     return any(
         "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(member).__code__.co_names
