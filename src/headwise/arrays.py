@@ -110,18 +110,22 @@ def whole_number(name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
+def empty(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """An empty array in the library, and on the device, of `model`."""
+    if isinstance(model, np.ndarray):
+        return np.empty(shape, dtype)
+    return model.new_empty(shape, dtype=dtype)
+
+
 def empty_heads(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     """An empty (..., heads, n, d). Tokens come before heads in memory if they do in `model`.
 
     Joining the heads of a model's output then copies nothing.
     """
-    tensor = is_tensor(model)
-    steps = model.stride() if tensor else model.strides
-    token_major = len(steps) > 2 and 0 < steps[-3] < steps[-2]
-    if token_major:
-        shape = (*shape[:-3], shape[-2], shape[-3], shape[-1])
-    empty = model.new_empty(shape, dtype=dtype) if tensor else np.empty(shape, dtype)
-    return empty.swapaxes(-3, -2) if token_major else empty
+    steps = model.strides if isinstance(model, np.ndarray) else model.stride()
+    if len(steps) > 2 and 0 < steps[-3] < steps[-2]:
+        return empty(model, (*shape[:-3], shape[-2], shape[-3], shape[-1]), dtype).swapaxes(-3, -2)
+    return empty(model, shape, dtype)
 
 
 class Space(NamedTuple):

@@ -17,11 +17,15 @@ _active: list[tuple[frozenset[int], Handler]] = []
 
 def attend(module: Any, q: Array, k: Array, v: Array, **options: Any) -> Array:
     """`headwise.attention`, on behalf of one of a model's attention modules."""
-    run: Callable[..., Array] = functional.attention
+    return route(module, functional.attention)(q, k, v, **options)
+
+
+def route(module: Any, run: Callable[..., Array]) -> Callable[..., Array]:
+    """`run`, wrapped in the handlers that watch `module`."""
     for watched, handler in _active:
         if id(module) in watched:
             run = partial(handler, run, module)
-    return run(q, k, v, **options)
+    return run
 
 
 @contextmanager
