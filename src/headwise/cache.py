@@ -1,0 +1,190 @@
+"""The keys and values that a layer has seen so far, kept for decoding."""
+
+import weakref
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from headwise import arrays
+from headwise.arrays import Array, is_tensor
+from headwise.errors import ShapeError
+
+__all__ = ["KVCache"]
+
+_SPARE_TOKENS = 16
+
+
+class Contents(NamedTuple):
+    """All that a cache holds. A step replaces it whole, so one that fails changes nothing."""
+
+    k: Array = None  # (..., kv_heads, capacity, d_k)
+    v: Array = None  # (..., kv_heads, capacity, d_v)
+    length: int = 0
+    written: int = 0  # the buffers' first tokens that were ever handed out; `length` until a crop
+    layer: weakref.ref[Any] | None = None
+    contexts: tuple[Array, ...] = ()  # in cross-attention: as first given, and as reordered since
+
+    def filled(self) -> tuple[Array, Array]:
+        return self.k[..., : self.length, :], self.v[..., : self.length, :]
+
+    def extended(self, k: Array, v: Array) -> "Contents":
+        k, v = arrays.as_floats("k", k), arrays.as_floats("v", v)
+        if not _alike(k, v):
+            raise TypeError(f"k is {_kind(k)} but v is {_kind(v)}; give one type and device")
+        if k.ndim < 2 or k.shape[:-1] != v.shape[:-1]:
+            raise ShapeError(
+                f"k {tuple(k.shape)} and v {tuple(v.shape)} must both be (..., kv_heads, tokens, "
+                "head size), and agree on every axis but the last"
+            )
+        if self.k is not None:
+            _check_continues("k", k, self.k)
+            _check_continues("v", v, self.v)
+        start, stop = self.length, self.length + k.shape[-2]
+        fresh = start >= self.written
+        return self._replace(
+            k=_written_to(self.k, k, start, fresh),
+            v=_written_to(self.v, v, start, fresh),
+            length=stop,
+            written=max(stop, self.written),
+        )
+
+
+class KVCache:
+    """One layer's keys and values, as NumPy arrays or tensors.
+
+    >>> cache = KVCache()
+    >>> for _ in range(3):
+    ...     k, v = cache.append(np.ones((2, 4, 1, 8)), np.ones((2, 4, 1, 8)))
+    >>> cache.length, k.shape
+    (3, (2, 4, 3, 8))
+    """
+
+    def __init__(self) -> None:
+        self._contents = Contents()
+
+    @property
+    def length(self) -> int:
+        """How many tokens it holds."""
+        return self._contents.length
+
+    def append(self, k: Array, v: Array) -> tuple[Array, Array]:
+        """Add (..., kv_heads, tokens, head size) keys and values. Gives views of all so far.
+
+        This takes amortised constant time a token, unless torch records a gradient for k or v,
+        compiles or transforms the call: then the cache is copied.
+        """
+        if self._contents.layer is not None:
+            raise ValueError("this cache belongs to a layer, which alone appends to it")
+        self._contents = self._contents.extended(k, v)
+        return self._contents.filled()
+
+    def reorder(self, indices: Any) -> None:
+        """Make batch entry i what entry `indices[i]` was. Entries may repeat or be left out."""
+        held = self._contents
+        chosen = arrays.HOST.integers("indices", indices.cpu() if is_tensor(indices) else indices)
+        if chosen.ndim != 1:
+            raise ShapeError(f"indices has shape {chosen.shape}; give a list of batch entries")
+        if held.k is None:
+            return
+        if held.k.ndim < 4:
+            raise ShapeError("this cache has no batch axis; give (batch, kv_heads, tokens, size)")
+        batch = held.k.shape[-4]
+        if len(outside := chosen[(chosen < 0) | (chosen >= batch)]):
+            raise ShapeError(
+                f"indices holds {outside[0]}, but the cache's batch has entries 0 to {batch - 1}"
+            )
+        chosen, contexts = arrays.like(chosen, held.k), held.contexts
+        if contexts and contexts[-1].ndim > 2:
+            contexts = contexts[0], contexts[-1][..., chosen, :, :]
+        k, v = (x[..., chosen, :, :, :] for x in (held.k, held.v))
+        self._contents = held._replace(k=k, v=v, written=held.length, contexts=contexts)
+
+    def crop(self, length: int) -> None:
+        """Keep the first `length` tokens. Later ones are overwritten as new ones come."""
+        length, held = arrays.whole_number("length", length, 0), self._contents
+        if length > held.length:
+            raise ValueError(f"cannot crop to {length} tokens: the cache holds {held.length}")
+        if length == 0:
+            self._contents = Contents(layer=held.layer)
+        elif held.contexts and length < held.length:
+            raise ValueError("this cache holds a context, which stays whole; crop(0) forgets it")
+        else:
+            self._contents = held._replace(length=length)
+
+    def __repr__(self) -> str:
+        return f"KVCache(length={self.length})"
+
+    def __copy__(self) -> Self:
+        """A fork for the same layer. Two caches that shared a buffer would overwrite each other."""
+        fork, held = type(self)(), self._contents
+        fork._contents = held
+        if held.k is not None:
+            k, v = (x.clone() if is_tensor(x) else x.copy() for x in held.filled())
+            fork._contents = held._replace(k=k, v=v, written=held.length)
+        return fork
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.__copy__()
+
+    def __getstate__(self) -> dict[str, Contents]:
+        """Without spare room or its layer: the first layer to use a loaded cache takes it over."""
+        return {"_contents": self.__copy__()._contents._replace(layer=None)}
+
+
+def _check_continues(name: str, new: Array, held: Array) -> None:
+    if not _alike(new, held):
+        raise TypeError(
+            f"{name} is {_kind(new)} but the cache holds {_kind(held)}; "
+            "keep to one type, device and autocast setting, or start a new KVCache"
+        )
+    if new.shape[:-2] != held.shape[:-2] or new.shape[-1] != held.shape[-1]:
+        wanted = ", ".join(map(str, [*held.shape[:-2], "tokens", held.shape[-1]]))
+        raise ShapeError(
+            f"{name} has shape {tuple(new.shape)} but the cache holds ({wanted}); "
+            "change its batch with reorder, or start a new KVCache"
+        )
+
+
+def _alike(x: Array, y: Array) -> bool:
+    tensor = is_tensor(x)
+    return tensor == is_tensor(y) and x.dtype == y.dtype and (not tensor or x.device == y.device)
+
+
+def _kind(x: Array) -> str:
+    return f"{x.dtype} on {x.device}" if is_tensor(x) else f"NumPy {x.dtype}"
+
+
+def _written_to(buffer: Array | None, new: Array, start: int, fresh: bool) -> Array:
+    """The buffer, or a larger one, with `new` from token `start` on."""
+    tensor, stop = is_tensor(new), start + new.shape[-2]
+    if tensor and _is_recorded(new, buffer):
+        parts = [new] if buffer is None else [buffer[..., :start, :], new]
+        return arrays.library(new).cat(parts, -2)
+    if buffer is None or stop > buffer.shape[-2] or (tensor and _is_frozen(buffer)):
+        shape = (*new.shape[:-2], stop + stop // 2 + _SPARE_TOKENS, new.shape[-1])
+        larger = new.new_empty(shape) if tensor else np.empty(shape, new.dtype)
+        if buffer is not None:
+            larger[..., :start, :] = buffer[..., :start, :]
+        buffer = larger
+    # Backward may need earlier views for q's gradient. Fresh room is in none of them, so it is
+    # written through .data, which spares them autograd's alarm for changed inputs.
+    (buffer.data if tensor and fresh else buffer)[..., start:stop, :] = new
+    return buffer
+
+
+def _is_recorded(new: Array, buffer: Array | None) -> bool:
+    """Whether torch follows the values, and so must see them flow without a write in place."""
+    torch = arrays.library(new)
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return True
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and (
+        new.requires_grad or getattr(buffer, "requires_grad", False)
+    )
+
+
+def _is_frozen(buffer: Array) -> bool:
+    """Made in another mode of torch, whose tensors this one may not write to."""
+    outside = not arrays.library(buffer).is_inference_mode_enabled()
+    return buffer.requires_grad or (outside and buffer.is_inference())

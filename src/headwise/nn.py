@@ -1,0 +1,167 @@
+"""The multi-head layer as a torch module, with a cache and a hook for rotary embeddings."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from headwise import functional
+from headwise.cache import Contents, KVCache
+from headwise.errors import ShapeError, needs_extra
+from headwise.layer import merge_heads, projection_shapes, split_heads
+from headwise.problem import dropout_rate
+
+with needs_extra("torch"):
+    import torch
+    from torch import Tensor
+
+__all__ = ["MultiHeadAttention"]
+
+
+class MultiHeadAttention(torch.nn.Module):
+    """Self-attention or cross-attention over (batch, tokens, width).
+
+    Its parameters are those of four Linear modules: `q_proj`, `k_proj`, `v_proj` and `o_proj`.
+
+    >>> MultiHeadAttention(32, 4, d_out=16)(torch.ones(2, 10, 32)).shape
+    torch.Size([2, 10, 16])
+
+    Args:
+        d_model: The width of x.
+        n_heads: The number of query heads.
+        d_head: The size of a query or key; d_model // n_heads by default.
+        d_value: The size of a value; d_head by default.
+        n_kv_heads: Fewer than n_heads gives grouped-query attention.
+        d_context: The width of the context; d_model by default.
+        d_out: The width of the output; d_model by default.
+        bias: Whether the four projections add a bias.
+        dropout: The share of weights to drop in training.
+        rotary: `rotary(q, k, positions) -> (q, k)`, run on the split heads before they are cached.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        n_heads: int,
+        d_head: int | None = None,
+        d_value: int | None = None,
+        n_kv_heads: int | None = None,
+        d_context: int | None = None,
+        d_out: int | None = None,
+        *,
+        bias: bool = True,
+        dropout: float = 0.0,
+        rotary: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        shapes = projection_shapes(d_model, n_heads, d_head, d_value, n_kv_heads, d_context, d_out)
+        if rotary is not None and not callable(rotary):
+            raise TypeError(f"rotary must be a function of (q, k, positions), not {rotary!r}")
+        self.n_heads, self.n_kv_heads = int(n_heads), int(n_kv_heads or n_heads)
+        (self.d_model, q_width), (self.d_context, _), _, (z_width, self.d_out) = shapes
+        self.d_head, self.d_value = q_width // self.n_heads, z_width // self.n_heads
+        self.dropout = dropout_rate(dropout)
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            torch.nn.Linear(*shape, bias=bias, device=device, dtype=dtype) for shape in shapes
+        )
+        self.rotary = rotary
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        cache: KVCache | None = None,
+        positions: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        """(..., n_q, d_model) -> (..., n_q, d_out). `options` are those of `headwise.attention`.
+
+        Args:
+            context: (..., n_k, d_context), which gives the keys and values in place of x.
+            cache: Takes x's keys and values at each call, or a context's at the first.
+            positions: What `rotary` gets. By default (n_q,), counting on from the cache.
+        """
+        held = Contents() if cache is None else self._open(cache)
+        unbatched = all(t is None or _rank(t) == 2 for t in (x, context, *held.contexts[-1:]))
+        q = _heads("x", x, self.q_proj, self.d_model, self.n_heads)  # (b, h, n_q, d_head)
+        if held.contexts:
+            _check_same_context(context, held.contexts)
+            k, v = held.filled()
+        else:
+            q, k, v = self._new_heads(q, x, context, held.length, positions)
+            if cache is not None:
+                contexts = () if context is None else (context,)
+                held = held.extended(k, v)._replace(layer=weakref.ref(self), contexts=contexts)
+                k, v = held.filled()  # (b, kv_heads, n_k, d_head or d_value)
+
+        options["dropout"] = options.get("dropout", self.dropout) if self.training else 0.0
+        result = functional.attention(q, k, v, **options)
+        z, lse = result if options.get("return_lse") else (result, None)  # (b, h, n_q, d_value)
+        out = self.o_proj(merge_heads(z[0] if unbatched else z))  # (b, n_q, d_out)
+        if cache is not None:
+            cache._contents = held
+        return out if lse is None else (out, lse[0] if unbatched else lse)
+
+    def extra_repr(self) -> str:
+        names = "n_heads", "n_kv_heads", "d_head", "d_value", "dropout"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def _open(self, cache: KVCache) -> Contents:
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"cache must be a headwise.KVCache, not {type(cache).__name__}")
+        held = cache._contents
+        if held.layer is not None and held.layer() is not self:
+            raise ValueError("this cache belongs to another layer; give each its own KVCache()")
+        return held
+
+    def _new_heads(
+        self, q: Tensor, x: Tensor, context: Tensor | None, n_cached: int, positions: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if context is not None and n_cached:
+            raise ValueError("this cache holds x's own keys; give the context a new KVCache()")
+        if context is not None and self.rotary is not None:
+            raise ValueError(
+                "rotary gives queries and keys the same positions, which a context does not "
+                "share; make the cross-attention layer without it"
+            )
+        name, source = ("x, with no context,", x) if context is None else ("context", context)
+        k = _heads(name, source, self.k_proj, self.d_context, self.n_kv_heads)
+        v = _heads(name, source, self.v_proj, self.d_context, self.n_kv_heads)
+        if self.rotary is not None:
+            if positions is None:
+                positions = torch.arange(n_cached, n_cached + q.shape[-2], device=q.device)
+            q, k = self.rotary(q, k, positions)
+            q, k = q.to(v.dtype), k.to(v.dtype)  # float32 angles promote 16-bit heads
+        return q, k, v
+
+
+def _rank(x: Any) -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"this layer takes tensors, not {type(x).__name__}; "
+            "for NumPy arrays use headwise.multi_head_attention"
+        )
+    return x.ndim
+
+
+def _heads(name: str, x: Tensor, linear: torch.nn.Module, width: int, n_heads: int) -> Tensor:
+    if _rank(x) < 2 or x.shape[-1] != width:
+        raise ShapeError(
+            f"{name} has shape {tuple(x.shape)}, but this layer takes (batch, tokens, {width}) "
+            "there; d_model sets x's width, and d_context the context's"
+        )
+    return split_heads(linear(x if x.ndim > 2 else x[None]), n_heads)
+
+
+def _check_same_context(context: Tensor | None, cached: tuple[Tensor, ...]) -> None:
+    if context is None or context is cached[0]:
+        return
+    for known in cached:
+        if context.shape == known.shape and context.isclose(known, 0, 0, equal_nan=True).all():
+            return
+    raise ValueError(
+        "this cache holds another context; give a new one a new KVCache(), "
+        "or leave context out to use the cached one"
+    )
