@@ -1,0 +1,100 @@
+"""flash-attn's layout, options and results, translated to and from headwise's."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headwise import arrays, dropout, functional, masks
+from headwise.errors import ShapeError
+
+BATCHED = "batch", "tokens", "heads", "head size"
+PACKED = "total tokens", "heads", "head size"
+
+
+class Result(NamedTuple):
+    out: Tensor  # ([batch,] n_q, heads, d_v)
+    lse: Any = None  # ([batch,] heads, n_q)
+    weights: Any = None  # ([batch,] heads, n_q, n_k), negative where dropped
+
+
+class Settings(NamedTuple):
+    """The arguments that all of flash-attn's functions share, as it takes them."""
+
+    dropout_p: float
+    softmax_scale: float | None
+    causal: bool
+    window_size: Sequence[int]
+    softcap: float
+    alibi_slopes: Tensor | None
+    with_lse: bool
+
+    def reach(self) -> tuple[int | None, int | None]:
+        """How far a query sees to the left and right, with None for flash-attn's -1."""
+        if not isinstance(self.window_size, tuple | list) or len(self.window_size) != 2:
+            raise TypeError(f"window_size must be (left, right), not {self.window_size!r}")
+        left, right = (arrays.whole_number("window_size", bound) for bound in self.window_size)
+        return None if left < 0 else left, 0 if self.causal else None if right < 0 else right
+
+    def window(self, within: masks.Mask | None = None) -> masks.Mask | None:
+        left, right = self.reach()
+        if left is None and right is None:
+            return within
+        return masks.window(left, right) if within is None else masks.window(left, right) & within
+
+    def for_each(self, batch: int) -> list["Settings"]:
+        """Each sequence's own settings: ALiBi's slopes may be (batch, heads)."""
+        slopes = self.alibi_slopes
+        if slopes is None or slopes.ndim != 2:
+            return [self] * batch
+        if len(slopes) != batch:
+            raise ShapeError(
+                f"alibi_slopes has shape {tuple(slopes.shape)} for {batch} sequences; "
+                "give (heads,) or (batch, heads)"
+            )
+        return [self._replace(alibi_slopes=row) for row in slopes]
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, settings: Settings, mask: Any, offset: Any = None
+) -> Result:
+    """Attention over ([batch,] tokens, heads, size)."""
+    q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
+    slopes, rate = settings.alibi_slopes, settings.dropout_p
+    scoring: dict[str, Any] = {
+        "mask": mask,
+        "offset": offset,
+        "scale": settings.softmax_scale,
+        "softcap": None if settings.softcap is None or settings.softcap <= 0 else settings.softcap,
+        "alibi": None if slopes is None else slopes.detach(),
+    }
+    if not settings.with_lse:
+        out = functional.attention(q, k, v, dropout=rate, **scoring)
+        return Result(out.transpose(-3, -2).contiguous())
+    seed = int(torch.randint(2**63 - 1, (), device="cpu")) if rate else 0
+    out, lse = functional.attention(q, k, v, dropout=rate, seed=seed, return_lse=True, **scoring)
+    weights = None
+    if rate:
+        weights = functional.weights(q, k, **scoring).to(out.dtype)
+        kept = arrays.like(dropout.kept(seed, rate, tuple(weights.shape)), weights)
+        weights = torch.where(kept, weights, -weights)
+    lse = lse.masked_fill(lse.isneginf(), torch.inf)  # flash-attn's mark of a row with no key
+    return Result(out.transpose(-3, -2).contiguous(), lse, weights)
+
+
+def check_layout(axes: Sequence[str], **tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+        if x.ndim != len(axes):
+            raise ShapeError(f"{name} has shape {tuple(x.shape)}; give ({', '.join(axes)})")
+
+
+def unpack(name: str, x: Tensor, axes: Sequence[str]) -> tuple[Tensor, ...]:
+    """The parts of "qkv" or "kv", which lie on the axis before the heads."""
+    stacked = *axes[:-2], str(len(name)), *axes[-2:]
+    check_layout(stacked, **{name: x})
+    if x.shape[-3] != len(name):
+        raise ShapeError(f"{name} has shape {tuple(x.shape)}; give ({', '.join(stacked)})")
+    return x.unbind(-3)

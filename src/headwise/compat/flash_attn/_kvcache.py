@@ -1,0 +1,173 @@
+"""flash_attn_with_kvcache: rotate, append in place, attend."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headwise import arrays, masks, problem
+from headwise.compat.flash_attn._conventions import BATCHED, Result, Settings, attend, check_layout
+from headwise.compat.flash_attn._pages import Pages, on_host
+from headwise.errors import ShapeError
+
+
+@torch.compiler.disable  # it reads lengths and page tables, to refuse bad ones
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Write `k` and `v` into the caches from `cache_seqlens` on, then attend to all they hold.
+
+    It has no gradient. A call that raises leaves the caches as they were. `num_splits` is a hint
+    that changes no result, and the kernel chooses its own.
+    """
+    settings = Settings(
+        0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse
+    )
+    _check_tensors(q, k_cache, v_cache, k, v)
+    if k is not None and cache_seqlens is None:
+        raise ValueError("k and v need cache_seqlens, which says where to write them")
+    batch, n_new = len(q), 0 if k is None else k.shape[1]
+    pages = _locate(batch, k_cache, cache_seqlens, n_new, cache_batch_idx, block_table)
+    starts = pages.lengths - n_new
+    leftpad = _per_sequence("cache_leftpad", 0 if cache_leftpad is None else cache_leftpad, batch)
+    if k is not None and (leftpad > starts).any():
+        raise ValueError("cache_leftpad is past cache_seqlens, which counts the padding too")
+
+    if rotary_cos is not None or rotary_sin is not None:
+        if k is None or rotary_cos is None or rotary_sin is None:
+            raise ValueError("rotary_cos and rotary_sin go together, and need new k and v")
+        # Unless a mask tells the queries apart, flash-attn puts them all at the first new position.
+        steps = np.arange(q.shape[1]) * (settings.window() is not None)
+        rotary = rotary_cos, rotary_sin, rotary_interleaved
+        q = _rotate(q, starts[:, None] + steps, *rotary)
+        k = _rotate(k, starts[:, None] + np.arange(n_new), *rotary)
+
+    overwritten = []
+    try:
+        if k is not None and v is not None:
+            slots = pages.last_slots(n_new)
+            overwritten = [(cache, cache[slots]) for cache in (k_cache, v_cache)]
+            k_cache[slots], v_cache[slots] = k, v
+        if batch and (block_table is not None or cache_batch_idx is not None):
+            result = _attend_one_by_one(q, k_cache, v_cache, pages, leftpad, settings)
+        else:
+            result = _attend_together(q, k_cache, v_cache, pages.lengths, leftpad, settings)
+    except BaseException:
+        for cache, old in overwritten:
+            cache[slots] = old
+        raise
+    return (result.out, result.lse) if return_softmax_lse else result.out
+
+
+def _check_tensors(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) -> None:
+    if (k is None) != (v is None):
+        raise ValueError("give both k and v, or neither")
+    new = {} if k is None else {"k": k, "v": v}
+    check_layout(BATCHED, q=q, k_cache=k_cache, v_cache=v_cache, **new)
+    problem.take_inputs(q=q, k_cache=k_cache, v_cache=v_cache, **new)
+    if k_cache.shape[:3] != v_cache.shape[:3]:
+        raise ShapeError(
+            f"k_cache {tuple(k_cache.shape)} and v_cache {tuple(v_cache.shape)} must agree on "
+            "every axis but the last"
+        )
+    for (name, x), cache in zip(new.items(), (k_cache, v_cache), strict=False):
+        if x.shape != (wanted := (len(q), k.shape[1], *cache.shape[2:])):
+            raise ShapeError(
+                f"{name} has shape {tuple(x.shape)}, but q, k and {name}_cache call for {wanted}"
+            )
+
+
+def _locate(
+    batch: int, cache: Tensor, seqlens: Any, n_new: int, batch_idx: Any, block_table: Any
+) -> Pages:
+    if block_table is not None:
+        if batch_idx is not None:
+            raise ValueError("give block_table or cache_batch_idx, not both")
+        name, table = "block_table", on_host("block_table", block_table)
+    elif batch_idx is not None:
+        name, table = "cache_batch_idx", _per_sequence("cache_batch_idx", batch_idx, batch)[:, None]
+    elif len(cache) < batch:
+        raise ShapeError(f"q has {batch} sequences but k_cache has {len(cache)}; give each its own")
+    else:
+        name, table = "k_cache", np.arange(batch)[:, None]
+    size = cache.shape[1]
+    seqlens = size * table[:1].size if seqlens is None else seqlens
+    pages = Pages(name, table, size, _per_sequence("cache_seqlens", seqlens, batch) + n_new)
+    pages.check(len(cache))
+    return pages
+
+
+def _per_sequence(name: str, values: Any, batch: int) -> np.ndarray:
+    numbers = on_host(name, values)
+    if numbers.shape not in ((), (batch,)):
+        raise ShapeError(f"{name} has shape {numbers.shape}; q's batch calls for ({batch},)")
+    if len(outside := numbers[(numbers < 0) | (numbers > problem.MAX_TOKENS)]):
+        raise ShapeError(f"{name} holds {outside[0]}, outside 0 to {problem.MAX_TOKENS}")
+    return np.broadcast_to(numbers, (batch,))
+
+
+def _rotate(
+    x: Tensor, positions: np.ndarray, cos: Tensor, sin: Tensor, interleaved: bool
+) -> Tensor:
+    """Turn pairs among x's first features. `positions` is (batch, tokens)."""
+    check_layout(("positions", "rotary size / 2"), rotary_cos=cos, rotary_sin=sin)
+    half, n_positions = cos.shape[1], positions.max(initial=-1) + 1
+    if cos.shape != sin.shape or 2 * half > x.shape[-1] or len(cos) < n_positions:
+        raise ShapeError(
+            f"rotary_cos {tuple(cos.shape)} and rotary_sin {tuple(sin.shape)} need one shape, of "
+            f"at least {n_positions} positions and at most {x.shape[-1] // 2} angles"
+        )
+    index, wide = arrays.like(positions, cos), arrays.accumulation_type(x)
+    cos, sin = (table[index][:, :, None].to(wide) for table in (cos, sin))  # (b, n, 1, half)
+    first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
+    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
+    turned = x.clone()
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., first] * sin + x[..., second] * cos
+    return turned
+
+
+def _attend_together(
+    q: Tensor, k: Tensor, v: Tensor, lengths: np.ndarray, leftpad: np.ndarray, settings: Settings
+) -> Result:
+    n_k = int(lengths.max(initial=0))
+    k, v = k[: len(q), :n_k], v[: len(q), :n_k]
+    if leftpad.any():
+        keys = np.arange(n_k)
+        filled = masks.padding((leftpad[:, None] <= keys) & (keys < lengths[:, None]))
+    elif (lengths < n_k).any():
+        filled = masks.lengths(lengths)
+    else:
+        return attend(q, k, v, settings, settings.window())
+    return attend(q, k, v, settings, settings.window(filled), lengths - q.shape[1])
+
+
+def _attend_one_by_one(
+    q: Tensor, k: Tensor, v: Tensor, pages: Pages, leftpad: np.ndarray, settings: Settings
+) -> Result:
+    mask, parts = settings.window(), []
+    for entry, own in enumerate(settings.for_each(len(q))):
+        keys, values = (pages.read(cache, entry)[int(leftpad[entry]) :] for cache in (k, v))
+        parts.append(attend(q[entry], keys, values, own, mask))
+    lse = torch.stack([part.lse for part in parts]) if settings.with_lse else None
+    return Result(torch.stack([part.out for part in parts]), lse)

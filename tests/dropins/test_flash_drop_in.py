@@ -1,0 +1,292 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from headwise import ShapeError
+from headwise.compat import flash_attn as flash
+from headwise.compat.flash_attn import bert_padding
+from headwise.compat.flash_attn.flash_attn_interface import flash_attn_with_kvcache
+
+HEADS, SIZE = 4, 8
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def doubles(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def cumulative(lengths):
+    return torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32)
+
+
+def by_the_book(q, k, v, entry, softmax_scale, causal, window_size, softcap, alibi_slopes):
+    """One sequence's (out, lse) under flash-attn's documented rules, independent of headwise."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("ihd,jhd->hij", q, k) * (softmax_scale or SIZE**-0.5)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
+    if alibi_slopes is not None:
+        slopes = alibi_slopes[entry] if alibi_slopes.ndim == 2 else alibi_slopes
+        scores = scores - slopes.double()[:, None, None] * ahead.abs()
+    left, right = window_size[0], 0 if causal else window_size[1]
+    visible = ((left < 0) | (-ahead <= left)) & ((right < 0) | (ahead <= right))
+    powers = scores.exp() * visible
+    total = powers.sum(-1)
+    weights = powers / torch.where(total > 0, total, 1)[..., None]
+    return torch.einsum("hij,jhd->ihd", weights, v), torch.where(total > 0, total.log(), torch.inf)
+
+
+def chooser(seed):
+    rng = np.random.default_rng(seed)
+    return rng, lambda *choices: choices[rng.integers(len(choices))]
+
+
+def random_settings(pick, batch):
+    return {
+        "softmax_scale": pick(None, 0.2),
+        "causal": pick(False, True),
+        "window_size": pick((-1, -1), (-1, -1), (3, -1), (-1, 2), (2, 1), (0, 0), (-1, 0)),
+        "softcap": pick(0.0, 0.0, 2.0),
+        "alibi_slopes": pick(None, None, torch.rand(HEADS), torch.rand(batch, HEADS)),
+    }
+
+
+def assert_same_gradients(got, expected, leaves):
+    assert_close(*(torch.autograd.grad(x.sin().sum(), leaves) for x in (got, expected)))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_batched(seed):
+    _, pick = chooser(seed)
+    n_q, n_k, kv_heads = pick(1, 6, 40), pick(1, 6, 70), pick(1, 2, 4)
+    q, kv = doubles(2, n_q, HEADS, SIZE), doubles(2, n_k, 2, kv_heads, SIZE)
+    k, v, settings = *kv.unbind(2), random_settings(pick, 2)
+    parts = [by_the_book(q[i], k[i], v[i], i, **settings) for i in range(2)]
+    expected, expected_lse = map(torch.stack, zip(*parts, strict=True))
+    out, lse, weights = flash.flash_attn_func(q, k, v, return_attn_probs=True, **settings)
+    assert out.is_contiguous() and weights.numel() == 0
+    assert_close((out, lse), (expected, expected_lse))
+    assert_same_gradients(flash.flash_attn_kvpacked_func(q, kv, **settings), expected, (q, kv))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_varlen(seed):
+    rng, pick = chooser(seed)
+    q_lengths = rng.choice([0, 1, 5, 40], 3)
+    k_lengths = pick(q_lengths, rng.choice([0, 1, 7, 70], 3))
+    cu_q, cu_k, spare = cumulative(q_lengths), cumulative(k_lengths), pick(0, 2)
+    q, kv = doubles(cu_q[-1] + spare, HEADS, SIZE), doubles(cu_k[-1] + pick(0, 3), 2, 2, SIZE)
+    settings = random_settings(pick, 3)
+    parts = [
+        by_the_book(q[cu_q[i] : cu_q[i + 1]], *kv[cu_k[i] : cu_k[i + 1]].unbind(1), i, **settings)
+        for i in range(3)
+    ]
+    expected = torch.cat([*(out for out, _ in parts), q.new_zeros(spare, HEADS, SIZE)])
+    out, lse, _ = flash.flash_attn_varlen_kvpacked_func(
+        q, kv, cu_q, cu_k, 40, 70, return_attn_probs=True, **settings
+    )
+    assert_close(out, expected)
+    assert_close(lse[:, : cu_q[-1]], torch.cat([lse for _, lse in parts], 1))
+    assert_same_gradients(out, expected, (q, kv))
+
+    table = torch.randperm(3 * 9).view(3, 9)
+    paged = torch.full((3 * 9, 8, 2, 2, SIZE), torch.nan, dtype=torch.float64)
+    for i, n in enumerate(k_lengths):
+        paged[table[i, torch.arange(n) // 8], torch.arange(n) % 8] = kv[cu_k[i] : cu_k[i + 1]]
+    call = q, *paged.unbind(2), cu_q, cu_k, 40, 70
+    assert_close(flash.flash_attn_varlen_func(*call, block_table=table, **settings), expected)
+
+
+def test_packed_forms_take_their_arguments_in_flash_attns_order():
+    qkv, rest = doubles(2, 6, 3, HEADS, SIZE), (0.0, 0.2, True, (2, -1), 2.0, torch.rand(HEADS))
+    expected = torch.stack([by_the_book(*x.unbind(1), 0, *rest[1:])[0] for x in qkv])
+    assert_close(flash.flash_attn_qkvpacked_func(qkv, *rest, True, True)[0], expected)
+    packed = flash.flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), cumulative([6, 6]), 6, *rest)
+    assert_close(packed, expected.flatten(0, 1))
+
+
+def test_causal_is_bottom_right():
+    q, k, v = (torch.tensor(x).view(1, -1, 1, 1) for x in ([0.0], [0.0, 0.0], [1.0, 3.0]))
+    assert flash.flash_attn_func(q, k, v, causal=True).item() == 2
+
+
+def test_returned_weights_show_the_dropout_that_was_applied():
+    qkv = doubles(2, 20, 3, HEADS, SIZE)
+    batched = flash.flash_attn_qkvpacked_func(qkv, 0.3, return_attn_probs=True)
+    varlen = flash.flash_attn_varlen_qkvpacked_func(
+        qkv.flatten(0, 1)[:35], cumulative([20, 15]), 20, 0.3, return_attn_probs=True
+    )
+    for out, _, weights in batched, varlen:
+        rebuilt = torch.einsum("bhij,bjhd->bihd", weights.clamp(min=0) / 0.7, qkv[:, :, 2])
+        assert_close(out.reshape(-1, HEADS, SIZE)[:35], rebuilt.flatten(0, 1)[:35])
+        assert 0.25 < (weights[0] < 0).double().mean() < 0.35
+
+
+def test_compiles_whole():
+    def run(qkv, cu):
+        batched = flash.flash_attn_qkvpacked_func(qkv[None], causal=True)[0]
+        return batched + flash.flash_attn_varlen_qkvpacked_func(qkv, cu, 5, window_size=(2, 0))
+
+    call = doubles(8, 3, HEADS, SIZE), cumulative([3, 5])
+    assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(*call), run(*call))
+
+
+def rotated(x, angles, interleaved):
+    """Rotary embedding as a product of complex numbers."""
+    half = angles.shape[-1]
+    pairs = x[..., : 2 * half].unflatten(-1, (half, 2) if interleaved else (2, half))
+    axis = -1 if interleaved else -2
+    turned = torch.complex(*pairs.unbind(axis)) * (1j * angles[:, None]).exp()
+    turned = torch.stack([turned.real, turned.imag], axis).flatten(-2)
+    return torch.cat([turned, x[..., 2 * half :]], -1)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("seed", range(80))
+def test_with_kvcache(seed):
+    rng, pick = chooser(seed)
+    n_q, kind = pick(1, 1, 5), pick("plain", "plain", "indexed", "paged")
+    n_new, lengths = pick(0, n_q, n_q, 2), pick(rng.integers(0, 28, 3), np.full(3, 9))
+    leftpad = pick(0 * lengths, rng.integers(0, lengths + 1))
+    call = {"cache_seqlens": torch.tensor(lengths, dtype=torch.int32)}
+    if leftpad.any():
+        call["cache_leftpad"] = torch.tensor(leftpad, dtype=torch.int32)
+    table, page = torch.arange(3)[:, None], 32
+    if kind == "indexed":
+        call["cache_batch_idx"] = torch.randperm(13)[:3].int()
+        table = call["cache_batch_idx"][:, None]
+    elif kind == "paged":
+        table, page = pick(torch.randperm(12), torch.arange(12)).view(3, 4), 8
+        needed = torch.arange(4) * 8 < torch.tensor(lengths + n_new)[:, None]
+        call["block_table"] = table.masked_fill(~needed, -1).int()
+
+    def slots(entry, start, stop):
+        tokens = torch.arange(start, stop)
+        return slice(None), table[entry, tokens // page], tokens % page
+
+    caches = torch.full((2, 13, page, 2, SIZE), torch.nan, dtype=torch.float64)
+    for i in range(3):
+        caches[slots(i, leftpad[i], lengths[i])] = doubles(2, lengths[i] - leftpad[i], 2, SIZE)
+    q, new = doubles(3, n_q, HEADS, SIZE), doubles(2, 3, n_new, 2, SIZE)
+    settings, angles = random_settings(pick, 3), doubles(32, pick(2, 4))
+    if n_new:
+        call |= {"k": new[0], "v": new[1]}
+    if rotary := n_new and pick(False, True):
+        call |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+        call["rotary_interleaved"] = pick(False, True)
+
+    expected_caches, parts = caches.clone(), []
+    for i, n in enumerate(lengths):
+        query, (k, v) = q[i], new[:, i]
+        if rotary:
+            placed = settings["causal"] or settings["window_size"] != (-1, -1)
+            query = rotated(
+                query, angles[n : n + (n_q if placed else 1)], call["rotary_interleaved"]
+            )
+            k = rotated(k, angles[n : n + n_new], call["rotary_interleaved"])
+        expected_caches[slots(i, n, n + n_new)] = torch.stack([k, v])
+        seen = expected_caches[slots(i, leftpad[i], n + n_new)]
+        parts.append(by_the_book(query, *seen, i, **settings))
+    got = flash_attn_with_kvcache(q, *caches, return_softmax_lse=True, **call, **settings)
+    assert_close(got, tuple(map(torch.stack, zip(*parts, strict=True))))
+    assert_close(caches, expected_caches, equal_nan=True)
+    assert call["cache_seqlens"].tolist() == lengths.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decoding_token_by_token_equals_one_causal_pass(dtype):
+    q, k, v = torch.randn(3, 2, 9, HEADS, SIZE).to(dtype)
+    caches = torch.zeros(2, 2, 9, HEADS, SIZE, dtype=dtype)
+    steps = [
+        flash_attn_with_kvcache(q[:, [i]], *caches, k[:, [i]], v[:, [i]], cache_seqlens=i)
+        for i in range(9)
+    ]
+    assert_close(torch.cat(steps, 1), flash.flash_attn_func(q, k, v, causal=True))
+    assert_close(flash_attn_with_kvcache(q, *caches), flash.flash_attn_func(q, k, v))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cache_seqlens": torch.tensor([1, 7])}, "full: sequence 1 needs 9 tokens"),
+        ({"cache_seqlens": -1}, "holds -1"),
+        ({"cache_seqlens": 2**63 - 1}, "outside 0 to"),
+        ({"cache_seqlens": torch.tensor([1, 2, 3])}, r"calls for \(2,\)"),
+        ({"cache_seqlens": torch.tensor([1.0, 2.0])}, "whole numbers"),
+        ({"cache_seqlens": None}, "need cache_seqlens"),
+        ({"block_table": torch.tensor([[0], [4]])}, "holds 4 for sequence 1"),
+        ({"block_table": torch.tensor([[0, -1], [1, 2]]), "cache_seqlens": 7}, "holds -1"),
+        ({"block_table": torch.tensor([[0, 0], [1, 2]]), "cache_seqlens": 8}, "more than once"),
+        ({"block_table": torch.tensor([[0], [0]])}, "more than once"),
+        ({"block_table": torch.tensor([0, 1])}, "a row of pages"),
+        ({"block_table": torch.tensor([[0], [1]]), "cache_seqlens": 8}, "full"),
+        ({"cache_batch_idx": torch.tensor([0, 4])}, "holds 4"),
+        ({"cache_leftpad": torch.tensor([0, 4])}, "counts the padding"),
+        ({"rotary_cos": torch.ones(4, 2), "rotary_sin": torch.ones(4, 2)}, "at least 5 positions"),
+        ({"rotary_cos": torch.ones(8, 2)}, "go together"),
+        ({"v": None}, "both k and v"),
+        ({"v": torch.ones(2, 2, 1, SIZE)}, "call for"),
+        ({"v": torch.ones(2, 2, 2, SIZE).half()}, "float16"),
+        ({"q": torch.ones(2, 2, 3, SIZE)}, "not a multiple"),
+        ({"alibi_slopes": torch.ones(3)}, "heads"),
+        ({"window_size": 4}, "left, right"),
+    ],
+)
+def test_a_refused_call_leaves_the_cache_unchanged(change, message):
+    caches, x = torch.randn(2, 4, 8, 2, SIZE), torch.ones(2, 2, 2, SIZE)
+    before = caches.clone()
+    call = {"q": x, "k_cache": caches[0], "v_cache": caches[1], "k": x, "v": x, "cache_seqlens": 3}
+    with pytest.raises((ValueError, TypeError), match=message):
+        flash_attn_with_kvcache(**call | change)
+    assert torch.equal(caches, before)
+
+
+def test_sequences_may_share_the_pages_of_a_prefix():
+    caches, x = torch.randn(2, 3, 4, 2, SIZE), torch.randn(1, 1, 2, SIZE).expand(2, -1, -1, -1)
+    table = torch.tensor([[0, 1], [0, 2]])
+    out = flash_attn_with_kvcache(x, *caches, x, x, cache_seqlens=4, block_table=table)
+    assert_close(out[0], out[1])
+
+
+def test_bad_layouts_and_boundaries_are_refused():
+    x = torch.ones(6, HEADS, SIZE)
+    with pytest.raises(ShapeError, match="batch, tokens, heads"):
+        flash.flash_attn_func(x, x, x)
+    with pytest.raises(ShapeError, match="total tokens, 3, heads"):
+        flash.flash_attn_varlen_qkvpacked_func(x[:, None], cumulative([6]), 6)
+    for window in (-1, -1), (1, 1):
+        call = x, x, x, cumulative([2, 4]), cumulative([3, 4]), 4, 4
+        with pytest.raises(ShapeError, match="ends at 7"):
+            flash.flash_attn_varlen_func(*call, window_size=window)
+
+
+def test_unpadding_and_padding_again():
+    x, mask = doubles(2, 4, 3, 5), torch.tensor([[0, 1, 1, 0], [1, 1, 0, 1]])
+    tokens, indices, cu, longest, used = bert_padding.unpad_input(x, mask)
+    assert (indices.tolist(), longest) == ([1, 2, 4, 5, 7], 3)
+    assert_close((tokens, cu, used), (x[mask == 1], cumulative([2, 3]), cu.diff()))
+    padded = bert_padding.pad_input(tokens, indices, 2, 4)
+    assert_close(padded, x * mask[..., None, None])
+    assert_same_gradients(padded, x * mask[..., None, None], x)
+    *_, cu, longest, used = bert_padding.unpad_input(x, mask.bool(), 1 - mask)
+    assert (cu.tolist(), longest, used.tolist()) == ([0, 4, 8], 4, [2, 3])
+    assert_close(bert_padding.index_first_axis_residual(x, torch.tensor([1])), (x[1:], x))
+    with pytest.raises(ShapeError, match="one entry for each token"):
+        bert_padding.unpad_input(x, mask[:, :3])
+    with pytest.raises(ValueError, match="0 for padding"):
+        bert_padding.unpad_input(x, mask.log())
+
+
+def test_unpadding_rows_of_several_sequences():
+    x, lengths = torch.arange(10).view(2, 5), torch.tensor([[1, 2, 0, 0, 0], [4, 1, 0, 0, 0]])
+    tokens, indices, cu, longest = bert_padding.unpad_input_for_concatenated_sequences(x, lengths)
+    assert tokens.tolist() == indices.tolist() == [0, 1, 2, 5, 6, 7, 8, 9]
+    assert (cu.tolist(), longest) == ([0, 1, 3, 7, 8], 4)
+    with pytest.raises(ValueError, match="at most 5"):
+        bert_padding.unpad_input_for_concatenated_sequences(x, 2 * lengths)
