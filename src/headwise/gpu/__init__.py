@@ -1,0 +1,20 @@
+"""Attention on NVIDIA GPUs, in Triton. This module has the shape of `backends.Backend`.
+
+operands.py        a Problem as kernel arguments, and how kernels address them
+scores.py          the one score tile: mask, softcap, bias, ALiBi, dropout
+runs.py            which tiles are empty, full or partial
+forward_pass.py    the output, with the keys split over programs when queries are few
+backward_pass.py   the gradients
+summaries.py       weights and their statistics
+tiles.py           tile sizes
+device.py          what is refused, and how a kernel is launched
+"""
+
+from headwise.errors import needs_extra
+
+with needs_extra("gpu"):
+    from headwise.gpu.backward_pass import backward
+    from headwise.gpu.forward_pass import forward
+    from headwise.gpu.summaries import summarize, weights
+
+__all__ = ["backward", "forward", "summarize", "weights"]

@@ -1,0 +1,69 @@
+"""Tile sizes. They were chosen from the compiler's shared-memory and spill reports, untimed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+
+from headwise.gpu.device import Chip
+from headwise.problem import Problem
+
+SMALLEST = 16  # tl.dot takes no shorter axis
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
+            "QUERIES": self.queries,
+            "KEYS": self.keys,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+# For each kernel, at head sizes up to 64, 128 and 256.
+_AMPERE = {
+    "forward": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2)),
+    "queries": (Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3), Tiles(32, 32, 8, 2)),
+    "keys": (Tiles(32, 128, 8, 3), Tiles(32, 64, 8, 2), Tiles(32, 32, 8, 2)),
+    "scores": (Tiles(64, 64, 8, 1), Tiles(64, 64, 8, 1), Tiles(32, 32, 8, 1)),
+}
+_HOPPER = {
+    **_AMPERE,
+    "forward": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 2)),
+    "queries": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2)),
+    "keys": (Tiles(64, 128, 8, 3), Tiles(32, 128, 8, 3), Tiles(32, 64, 8, 2)),
+}
+# Exact float32 products do not use the matrix units, and hold their operands in registers.
+_FLOAT32 = Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1)
+
+
+def padded(size: int) -> int:
+    return max(SMALLEST, 1 << (size - 1).bit_length())
+
+
+def choose(kernel: str, problem: Problem, chip: Chip) -> Tiles:
+    head_size = max(problem.sizes.d_k, problem.sizes.d_v)
+    table = _HOPPER if chip.capability == 90 else _AMPERE
+    by_size = _FLOAT32 if problem.q.itemsize == 4 else table[kernel]
+    return by_size[(head_size > 64) + (head_size > 128)]
+
+
+def fit(run: Callable[[Tiles], None], tiles: Tiles) -> None:
+    """Run with `tiles`, or with smaller ones if the card lacks the shared memory for them.
+
+    How much they need depends on the mask and the options, and is known only once compiled.
+    """
+    halved = max(SMALLEST, tiles.queries // 2), max(SMALLEST, tiles.keys // 2)
+    for choice in tiles, Tiles(*halved, 4, 2):
+        try:
+            return run(choice)
+        except triton.OutOfResources:
+            continue
+    return run(Tiles(SMALLEST, SMALLEST, 4, 1))
