@@ -22,9 +22,11 @@ def load_model(name: str) -> Any:
     return model.eval()
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, download: bool = True) -> Any:
     with _loading("a tokenizer", name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, local_files_only=not download
+        )
     # Without its files, transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise ValueError(f"{name!r} has no tokenizer; save one there with save_pretrained")

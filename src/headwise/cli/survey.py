@@ -1,0 +1,207 @@
+"""`headwise survey`: what every head of a model does on a text or an image."""
+
+import re
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from headwise.cli import console, survey_tables
+from headwise.viewer.files import write_atomically
+
+MAX_CHARACTERS = 8_000_000  # about two million tokens
+
+
+def _option(metavar: str, meaning: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, show_default=False, **limits)
+
+
+def _flag(name: str, meaning: str) -> Any:
+    return typer.Option(name, help=meaning)
+
+
+def survey(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.", show_default=False)],
+    text: Annotated[
+        str | None, typer.Argument(help="The input. By default, repeated random tokens.")
+    ] = None,
+    file: Annotated[Path | None, _option("PATH", "Read the text from a UTF-8 file.")] = None,
+    image: Annotated[Path | None, _option("PATH", "The input of an image model.")] = None,
+    answer: Annotated[
+        str | None, _option("TEXT", "Append an answer, and rank the passages that it looked at.")
+    ] = None,
+    layers: Annotated[str | None, _option("LIST", "Only these layers, such as 0,4-7.")] = None,
+    ablate: Annotated[
+        bool, _flag("--ablate", "Rank the heads by the change in loss without each one.")
+    ] = False,
+    mode: Annotated[
+        str | None, _option("zero|mean", "What an ablated head writes. By default, zero.")
+    ] = None,
+    sort: Annotated[str | None, _option("SCORE", "Sort by a score, such as induction.")] = None,
+    top: Annotated[int | None, _option("N", "List only the first N rows.", min=1)] = None,
+    as_json: Annotated[bool, _flag("--json", "Print JSON instead of the table.")] = False,
+    csv: Annotated[Path | None, _option("PATH", "Write the heads, or the passages.")] = None,
+    html: Annotated[Path | None, _option("PATH", "Write the explorer, an offline page.")] = None,
+    serve: Annotated[
+        bool, _flag("--serve", "Serve the explorer on 127.0.0.1, exact at any length.")
+    ] = False,
+    port: Annotated[
+        int | None, _option("N", "The port for --serve. By default, a free one.", min=0, max=65535)
+    ] = None,
+) -> None:
+    """See what every head of a model does, at any length."""
+    if as_json and text is not None and re.fullmatch(r"\S+\.json", text):
+        raise ValueError(f"--json prints to standard output; to save it, use: --json > {text}")
+    text = _text(text, file, image, answer)
+    if mode not in (None, "zero", "mean"):
+        raise ValueError(f"--mode is zero or mean, not {mode!r}")
+    if mode is not None and not ablate:
+        raise ValueError("--mode says how to ablate; give --ablate too")
+    if port is not None and not serve:
+        raise ValueError("--port says where to serve; give --serve too")
+    _check_outputs([path for path in (csv, html) if path], file or image)
+    chosen = None if layers is None else _layer_list(layers)
+
+    from headwise.models import loading  # first, since it names the extra if that is missing
+
+    # isort: split
+    from headwise.models import passages, prompts, ranking, reporting, scores, surveying
+
+    sort = sort and sort.replace("-", "_")
+    if sort is not None and sort not in scores.NAMES:
+        raise ValueError(f"--sort takes one of {', '.join(scores.NAMES)}; not {sort!r}")
+    with ExitStack() as stack:
+        if serve:
+            from headwise import server
+
+            listener = stack.enter_context(server.listen(port or 0))
+        console.progress(f"Loading {model}")
+        network = loading.load_model(model)
+        prompt, tokenizer = _prompt(network, model, text, image, answer)
+        loss_inputs = ranking.loss_inputs(network, tokenizer, prompt) if ablate else None
+
+        console.progress(f"Surveying {prompt.about}")
+        options = prompts.frugal(network, use_cache=False, logits_to_keep=1)
+        found = surveying.survey(
+            network, layers=chosen, tokenizer=tokenizer, **prompt.inputs, **options
+        )
+        heads = reporting.head_records(found.layers)
+        report: dict[str, Any] = {"model": model, "input": prompt.about}
+        if loss_inputs is not None:
+            report["loss"] = _add_loss_changes(network, loss_inputs, heads, mode or "zero")
+        if order := sort or (ablate and "loss_change"):
+            heads = reporting.falling(heads, order)
+        report |= {"labelled": reporting.labelled(heads), "heads": heads[:top]}
+        if prompt.answer is not None:
+            ranked = passages.rank(network, found.layers, prompt.answer)
+            report["passages"] = reporting.passage_records(ranked)[:top]
+
+        if csv is not None:
+            write_atomically(csv, reporting.to_csv(report.get("passages", report["heads"])))
+            console.progress(f"Wrote {csv}")
+        if html is not None:
+            found.save_html(html)
+            console.progress(f"Wrote {html}; open it in a browser.")
+        console.print_json(report) if as_json else survey_tables.show(report)
+        if serve:
+            print(end="", flush=True)
+            with suppress(KeyboardInterrupt):
+                server.serve(
+                    found, listener, lambda url: console.progress(f"Open {url} (Ctrl-C stops)")
+                )
+
+
+def _prompt(
+    network: Any, name: str, text: str | None, image: Path | None, answer: str | None
+) -> tuple[Any, Any]:
+    """The model's input, and its tokenizer if it has one."""
+    from headwise.models import loading, prompts
+
+    if image is not None:
+        return prompts.from_image(network, name, image), None
+    prompts.check_takes(network, "input_ids")
+    if text is not None:
+        tokenizer = loading.load_tokenizer(name)
+        return prompts.from_text(network, tokenizer, text, answer), tokenizer
+    tokenizer = None
+    with suppress(ValueError):  # random tokens can be shown by their ids
+        tokenizer = loading.load_tokenizer(name)
+    return prompts.repeated_tokens(network), tokenizer
+
+
+def _add_loss_changes(network: Any, inputs: Any, heads: list[dict[str, Any]], mode: str) -> Any:
+    from headwise.models import ranking
+    from headwise.viewer.text import plain_numbers
+
+    pairs = list(dict.fromkeys((head["layer"], head["head"]) for head in heads))
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task("Ablating heads", total=len(pairs))
+        loss, changes = ranking.loss_changes(
+            network, inputs, pairs, mode, lambda: bar.advance(task)
+        )
+    for head in heads:
+        head["loss_change"] = plain_numbers(changes[head["layer"], head["head"]])
+    return plain_numbers(loss)
+
+
+def _text(
+    text: str | None, file: Path | None, image: Path | None, answer: str | None
+) -> str | None:
+    if sum(given is not None for given in (text, file, image)) > 1:
+        raise ValueError("give one input: a text, --file or --image")
+    if image is not None:
+        image.open("rb").close()  # fail before the model is loaded
+    if file is not None:
+        text = _read(file)
+    elif text is not None and re.fullmatch(r"\S{1,200}\.\w{1,5}", text) and Path(text).is_file():
+        console.progress(f"Taking {text!r} as the text. To read that file, use --file or --image.")
+    for what, words in (file or "the text", text), ("the answer", answer):
+        if words is not None and not words.strip():
+            raise ValueError(f"{what} is empty; give some words")
+        if words is not None and re.search("[\ud800-\udfff]", words):
+            raise ValueError(f"{what} is not valid UTF-8; check the terminal's encoding")
+    if answer is not None and text is None:
+        raise ValueError("--answer needs the text that it answers; give a text or --file")
+    return text
+
+
+def _read(file: Path) -> str:
+    refusal = f"{file} is binary or in another encoding; save it as UTF-8 text, or use --image"
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(MAX_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        raise ValueError(refusal) from None
+    if "\0" in text:
+        raise ValueError(refusal)
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{file} is past the limit of {MAX_CHARACTERS:,} characters; give a part")
+    return text
+
+
+def _check_outputs(paths: list[Path], source: Path | None) -> None:
+    """A survey can take minutes, so a path that cannot be written is refused before it."""
+    taken = [source.resolve()] if source else []
+    for path in paths:
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder; give the name of a file to write")
+        if not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.resolve() in taken:
+            raise ValueError(f"{path} is given twice; each input and output needs its own file")
+        taken.append(path.resolve())
+
+
+def _layer_list(given: str) -> list[int | str]:
+    chosen: list[int | str] = []
+    for item in map(str.strip, given.split(",")):
+        if span := re.fullmatch(r"(\d{1,4})-(\d{1,4})", item):
+            first, last = sorted(map(int, span.groups()))
+            chosen += range(first, last + 1)
+        else:
+            chosen.append(int(item) if re.fullmatch(r"-?\d+", item) else item)
+    return chosen
