@@ -1,0 +1,173 @@
+"""The sections that time single calls on the kernel rows."""
+
+import operator
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import headwise
+from benchmarks import timing
+from benchmarks.jobs import Job, Plan, Record
+from benchmarks.peers import CannotRun, pytorch
+from benchmarks.rows import ROWS, Row, Workload
+
+# Imported on use, so that one that is not installed costs only its own column.
+PEERS = {
+    "folded-sdpa": "pytorch:folded_sdpa",
+    "flex": "pytorch:flex",
+    "ort": "onnx_runtime:attention",
+    "ort-mha": "onnx_runtime:multi_head",
+    "ort-gqa": "onnx_runtime:group_query",
+    "openvino": "open_vino:attention",
+}
+DROP_IN_TARGETS = {"padded": 2.0, "window": 5.0}
+MATMUL_SIZE = 2048
+
+
+def against_sdpa(row: Row, plan: Plan) -> Record:
+    work = Workload(row)
+    ours, theirs = work.ours(), pytorch.sdpa(work)
+    if not row.dropout:
+        return timing.compare(ours, theirs, plan.pairs)
+    without = Workload(replace(row, dropout=0.0))  # the two drop different weights
+    timing.check_agreement(without.ours()(), pytorch.sdpa(without)())
+    ours(), theirs()
+    return timing.alternate(ours, theirs, plan.pairs)
+
+
+def kernels(plan: Plan) -> list[Job]:
+    return _jobs(ROWS.values(), plan, against_sdpa)
+
+
+def neighbours(plan: Plan) -> list[Job]:
+    nearby = [row.resized(lambda n: n * 1000 // 1024) for row in ROWS.values()]
+    return _jobs(nearby, plan, against_sdpa)
+
+
+def half_precision(plan: Plan) -> list[Job]:
+    rows = [
+        replace(ROWS["bert"], name=f"bert-{dtype}", dtype=dtype, target=None)
+        for dtype in ("bfloat16", "float16")
+    ]
+    return _jobs(rows, plan, against_sdpa)
+
+
+def peers(plan: Plan) -> list[Job]:
+    return [
+        job._replace(variant=peer)
+        for peer in PEERS
+        for job in _jobs(ROWS.values(), plan, partial(_against_peer, peer))
+    ]
+
+
+def limits(plan: Plan) -> list[Job]:
+    return _jobs(ROWS.values(), plan, _share_of_limit)
+
+
+def drop_in(plan: Plan) -> list[Job]:
+    rows = [replace(ROWS[name], target=target) for name, target in DROP_IN_TARGETS.items()]
+    return _jobs(rows, plan, _through_drop_in)
+
+
+def summaries(plan: Plan) -> list[Job]:
+    rows = [replace(ROWS[name], target=2.5) for name in ("bert", "gpt2", "long")]
+    return _jobs(rows, plan, _summarize_against_attention)
+
+
+def threads(plan: Plan) -> list[Job]:
+    rows = [replace(row, target=None) for row in ROWS.values() if not row.leaves_fused_sdpa]
+    return _jobs(rows, plan, _two_threads_against_one)
+
+
+def _jobs(rows: Iterable[Row], plan: Plan, measure: Callable[[Row, Plan], Record]) -> list[Job]:
+    def run(row: Row) -> Record:
+        return {"inputs": row.describe(), "target": row.target, **measure(row, plan)}
+
+    return [Job(row.name, partial(run, row.within(plan))) for row in rows]
+
+
+def _against_peer(peer: str, row: Row, plan: Plan) -> Record:
+    work = Workload(row)
+    try:
+        theirs = pkgutil.resolve_name(f"benchmarks.peers.{PEERS[peer]}")(work)
+    except CannotRun as reason:
+        return {"reason": str(reason)}
+    except ModuleNotFoundError as error:
+        return {"reason": f"{error.name} is not installed"}
+    two_pools = not PEERS[peer].startswith("pytorch")
+    return timing.compare(work.ours(), theirs, plan.pairs, two_pools=two_pools)
+
+
+def _share_of_limit(row: Row, plan: Plan) -> Record:
+    """Decoding is bound by reading the cache, and everything else by the rate of a product."""
+    work = Workload(row)
+    if row.decodes:
+        amount = limit_amount = float(work.k.nbytes + work.v.nbytes)
+        words = work.k.view(torch.float32), work.v.view(torch.float32)
+
+        def limit() -> object:
+            return [x.sum() for x in words]
+    else:
+        n = plan.tokens(MATMUL_SIZE)
+        amount, limit_amount = work.operations(), 2.0 * n**3
+        a, b, product = torch.randn(3, n, n)
+
+        def limit() -> object:
+            return torch.matmul(a, b, out=product)
+
+    ours = work.ours()
+    ours(), limit()
+    times = timing.alternate(ours, limit, plan.pairs)
+    return {
+        **times,
+        "target": 1 / 1.4 if row.decodes else 0.9 if row.name == "long" else None,
+        "limit": "read" if row.decodes else "matmul",
+        "share": times["ratio"] * amount / limit_amount,
+        "our_rate": amount / times["our_seconds"],
+        "limit_rate": limit_amount / times["their_seconds"],
+    }
+
+
+def _through_drop_in(row: Row, plan: Plan) -> Record:
+    work = Workload(row)
+    assert work.visible is not None
+    dense = work.visible.expand(-1, -1, row.n_q, -1).contiguous()
+    ours, theirs = (
+        work.call(partial(attend, attn_mask=dense))
+        for attend in (headwise.compat.scaled_dot_product_attention, scaled_dot_product_attention)
+    )
+    return timing.compare(ours, theirs, plan.pairs)
+
+
+def _summarize_against_attention(row: Row, plan: Plan) -> Record:
+    """Here `ratio` is a cost: summarize's time over attention's."""
+    work = Workload(row)
+    own_and_previous = torch.arange(row.n_q)[:, None] - torch.arange(2)
+
+    def summarize() -> object:
+        return headwise.summarize(
+            work.q, work.k, mask=work.mask(), top_k=8, grid=(64, 64), targets=own_and_previous
+        )
+
+    attend = work.ours()
+    attend(), summarize()
+    return timing.alternate(attend, summarize, plan.pairs)
+
+
+def _two_threads_against_one(row: Row, plan: Plan) -> Record:
+    attend, before = Workload(row).ours(), torch.get_num_threads()
+
+    def on(count: int, run: Callable[[timing.Call], Any] = timing.seconds_per_call) -> Any:
+        timing.use_threads(count)
+        return run(attend)
+
+    try:
+        timing.check_agreement(on(2, operator.call), on(1, operator.call))
+        return timing.summarize_pairs((on(2), on(1)) for _ in range(plan.pairs))
+    finally:
+        timing.use_threads(before)

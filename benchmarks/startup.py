@@ -1,0 +1,55 @@
+"""Compiling, importing, and the cost of a call that has next to nothing to compute."""
+
+import statistics
+import tempfile
+from functools import partial
+
+from torch.nn.functional import scaled_dot_product_attention
+
+import headwise
+from benchmarks import first_calls, processes, timing
+from benchmarks.jobs import Job, Plan, Record
+from benchmarks.rows import Row, Workload
+
+KERNELS = "forward", "decode", "backward", "summarize"
+
+
+def startup(plan: Plan) -> list[Job]:
+    return [
+        *(Job("compile", partial(_first_call_ever, kernel), kernel) for kernel in KERNELS),
+        Job("import", partial(_new_process, plan)),
+        Job("recompile", _new_calls),
+        Job("tiny", partial(_tiny_call, plan)),
+    ]
+
+
+def _first_call_ever(kernel: str) -> Record:
+    with tempfile.TemporaryDirectory() as empty:
+        process = processes.start(first_calls.first_call, kernel, NUMBA_CACHE_DIR=empty)
+        seconds = processes.result(process)
+    inputs = f"First {kernel} call ever, compiling included"
+    return {"inputs": inputs, "value": seconds, "unit": "s", "at_most": 20}
+
+
+def _new_process(plan: Plan) -> Record:
+    _filling_the_cache, *samples = (
+        processes.result(processes.start(first_calls.import_to_result))
+        for _ in range(1 + plan.pairs)
+    )
+    inputs = "A new process, from import to first result, NumPy only"
+    return {"inputs": inputs, "value": statistics.median(samples), "unit": "s", "at_most": 1.5}
+
+
+def _new_calls() -> Record:
+    count = processes.result(processes.start(first_calls.compilations_for_new_calls))
+    inputs = "Calls with a new shape, stride, mask or option that compile"
+    return {"inputs": inputs, "value": count, "unit": "calls", "at_most": 0}
+
+
+def _tiny_call(plan: Plan) -> Record:
+    work = Workload(Row("tiny", 1, 4, 2, 2, 8))
+    ours, theirs = work.call(headwise.attention), work.call(scaled_dot_product_attention)
+    times = timing.compare(ours, theirs, plan.pairs)
+    inputs = "A tiny call, (1, 4, 2, 8), without gradients"
+    cost = {"value": 1 / times["ratio"], "unit": "times SDPA's", "at_most": 3}
+    return {"inputs": inputs, **cost, **times}

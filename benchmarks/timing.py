@@ -1,0 +1,84 @@
+"""Paired timing. A machine's speed drifts, so only ratios of neighbouring samples are compared."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numba
+import torch
+
+from benchmarks.jobs import Record
+
+Call = Callable[[], Any]
+
+SAMPLE_SECONDS = 0.02  # a quicker call is repeated for this long
+
+
+class Disagreement(Exception):
+    """The two sides of a pair do not compute the same thing."""
+
+
+def use_threads(count: int) -> None:
+    numba.set_num_threads(count)  # first, since starting Numba's pool changes torch's count
+    torch.set_num_threads(count)
+
+
+def check_agreement(ours: Any, theirs: Any) -> None:
+    """Compare tensors, or tuples of them. This catches a wrong computation, not lost digits."""
+    pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
+    for mine, other in pairs:
+        if mine.shape != other.shape:
+            raise Disagreement(f"shapes differ: {tuple(mine.shape)} and {tuple(other.shape)}")
+        tolerance = max(1e-3, 4 * torch.finfo(mine.dtype).eps) * float(other.abs().max())
+        error = float((mine.float() - other.float()).abs().max())
+        if not error <= tolerance:
+            raise Disagreement(f"results differ by {error:.2g}")
+
+
+def compare(ours: Call, theirs: Call, pairs: int, *, two_pools: bool = False) -> Record:
+    """Warm both up, check that they agree, and time them in turn."""
+    check_agreement(ours(), theirs())
+    return alternate(ours, theirs, pairs, two_pools=two_pools)
+
+
+def alternate(ours: Call, theirs: Call, pairs: int, *, two_pools: bool = False) -> Record:
+    """Time two warm calls in turn. With `two_pools`, each waits for the other's threads to rest."""
+
+    def sample(call: Call) -> float:
+        if two_pools:
+            _wait_for_idle_threads()
+        return seconds_per_call(call)
+
+    return summarize_pairs((sample(ours), sample(theirs)) for _ in range(pairs))
+
+
+def summarize_pairs(samples: Iterable[tuple[float, float]]) -> Record:
+    """`ratio` is their time over ours, so above 1 is a win."""
+    ours, theirs = zip(*samples, strict=True)
+    ratios = [other / mine for mine, other in zip(ours, theirs, strict=True)]
+    return {
+        "ratio": statistics.median(ratios),
+        "lowest": min(ratios),
+        "highest": max(ratios),
+        "our_seconds": statistics.median(ours),
+        "their_seconds": statistics.median(theirs),
+        "pairs": len(ratios),
+    }
+
+
+def seconds_per_call(call: Call) -> float:
+    calls, elapsed, start = 0, 0.0, time.perf_counter()
+    while elapsed < SAMPLE_SECONDS:
+        call()
+        calls, elapsed = calls + 1, time.perf_counter() - start
+    return elapsed / calls
+
+
+def _wait_for_idle_threads(nap: float = 0.005, most_naps: int = 100) -> None:
+    """Idle workers spin for a while, on the very cores that the other side is about to use."""
+    for _ in range(most_naps):
+        before = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - before < nap / 10:
+            return

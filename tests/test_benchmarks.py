@@ -1,0 +1,138 @@
+"""The benchmark command at tiny sizes. No time is asserted."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+ROOT = Path(__file__).parent.parent
+TINY = "--shrink", "64", "--pairs", "1"
+
+
+@pytest.fixture(autouse=True)
+def importable_and_quick(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr("benchmarks.timing.SAMPLE_SECONDS", 1e-9)
+    monkeypatch.setattr("benchmarks.timing.use_threads", lambda count: None)  # it would outlast us
+    monkeypatch.setattr("benchmarks.chart.draw", lambda section: "<svg/>")  # has its own test
+
+
+def run(folder, *arguments):
+    from benchmarks.__main__ import app
+
+    return CliRunner().invoke(app, [*TINY, "--out", str(folder), *arguments])
+
+
+def saved(folder, section):
+    results = json.loads((folder / "performance.json").read_text())
+    assert results["format"] == 1
+    return {(r["row"], r["variant"]): r for r in results["sections"][section]["records"]}
+
+
+def between_markers(folder, name):
+    page = (folder / "performance.md").read_text(encoding="utf-8")
+    return re.search(f"<!-- {name} -->(.*)<!-- /{name} -->", page, re.DOTALL)[1]
+
+
+def timed(row, ratio, **more):
+    times = {"lowest": ratio, "highest": ratio, "our_seconds": 1e-3, "their_seconds": ratio * 1e-3}
+    return {"row": row, "variant": "", "inputs": "", "target": 2, "ratio": ratio, **times, **more}
+
+
+def section(*records):
+    from benchmarks import jobs, results
+
+    return {"setting": results.setting(jobs.Plan()), "records": list(records)}
+
+
+def test_every_kernel_row_agrees_with_sdpa_and_reaches_the_page(tmp_path):
+    before = (ROOT / "docs/performance.md").read_bytes()
+    result = run(tmp_path, "--only", "kernels,drop-in")
+    assert result.exit_code == 0, result.output
+    assert len(saved(tmp_path, "kernels")) == 14
+    fused, unfused = between_markers(tmp_path, "kernels").split("† Here")
+    assert "| window |" in fused and "†" not in fused
+    assert "| narrow-values † |" in unfused and "| train-dropout † |" in unfused
+    assert (ROOT / "docs/performance.md").read_bytes() == before
+
+
+def test_runs_are_merged_unless_their_settings_differ(tmp_path):
+    run(tmp_path, "--only", "limits", "--rows", "long")
+    run(tmp_path, "--only", "limits", "--only", "summarize", "--rows", "decode,gpt2")
+    limits = {row: r["limit"] for (row, _), r in saved(tmp_path, "limits").items()}
+    assert limits == {"long": "matmul", "gpt2": "matmul", "decode": "read"}
+    run(tmp_path, "--only", "limits", "--rows", "bert", "--shrink", "128")
+    assert list(saved(tmp_path, "limits")) == [("bert", "")]
+    assert list(saved(tmp_path, "summarize")) == [("gpt2", "")]
+
+
+@pytest.mark.parametrize(
+    ("peer", "package"),
+    [("ort", "onnxruntime"), ("ort-gqa", "onnxruntime"), ("openvino", "openvino")],
+)
+def test_a_peer_agrees_or_gives_its_reason(tmp_path, peer, package):
+    result = run(tmp_path, "--only", "peers", "--peers", peer, "--rows", "window,decode,train")
+    assert result.exit_code == 0, result.output
+    records = saved(tmp_path, "peers")
+    assert ("ratio" in records["window", peer]) == bool(find_spec(package))
+    assert records["train", peer]["reason"] in between_markers(tmp_path, "peers")
+
+
+def test_a_wrong_result_is_never_timed_and_loses_no_other_row(tmp_path, monkeypatch):
+    run(tmp_path, "--only", "kernels", "--rows", "gpt2")
+    monkeypatch.setattr("benchmarks.rows.Workload.mask", lambda self: None)
+    result = run(tmp_path, "--only", "kernels", "--rows", "gpt2,audio")
+    assert result.exit_code == 1 and "results differ" in result.output
+    assert list(saved(tmp_path, "kernels")) == [("audio", "")]
+
+
+@pytest.mark.parametrize("option", ["--only", "--rows", "--peers"])
+def test_an_unknown_name_is_refused_before_anything_is_written(tmp_path, option):
+    result = run(tmp_path, "--quick", option, "nonsense")
+    assert result.exit_code == 2 and "nonsense" in result.output
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_ratio_is_the_median_of_the_pairs():
+    from benchmarks import timing
+
+    record = timing.summarize_pairs([(1, 2), (10, 30), (4, 2)])
+    assert (record["ratio"], record["lowest"], record["highest"]) == (2, 0.5, 3)
+    with pytest.raises(timing.Disagreement):
+        timing.check_agreement(torch.tensor([torch.nan]), torch.ones(1))
+
+
+def test_only_visible_scores_count_as_operations():
+    from benchmarks.rows import Row, Workload
+
+    causal = Workload(Row("", 2, 3, 4, 4, 8, pattern="causal"))
+    assert causal.operations() == 2 * 3 * (1 + 2 + 3 + 4) * 4 * 8
+
+
+def test_losses_are_shown_and_every_table_has_its_markers():
+    from benchmarks import report
+
+    ratios = {1: 0.5, 2: 0.9, 4: 1.2, 8: 0.8}
+    sweep = section(*(timed("lengths", ratio, at=at) for at, ratio in ratios.items()))
+    tables = report.tables({"kernels": section(timed("bert", 0.75)), "sweep": sweep})
+    assert "**0.75**" in tables["kernels"] and "2, missed" in tables["kernels"]
+    assert re.findall(r": (.*) \(at worst (.*?):", tables["sweep"]) == [
+        ("1 to 2", "0.50"),
+        ("8", "0.80"),
+    ]
+    page = report.page(tables)
+    assert all(f"<!-- {name} -->\n{text}\n" in page for name, text in tables.items())
+
+
+def test_the_chart_names_its_rows(monkeypatch):
+    pytest.importorskip("matplotlib")
+    results = section(timed("bert", 0.75), timed("narrow-values", 4.0))
+    from benchmarks import chart
+
+    monkeypatch.undo()
+    svg = chart.draw(results)
+    assert all(text in svg for text in ("bert", "0.75", "narrow-values †", "4.00"))
