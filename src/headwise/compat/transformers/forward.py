@@ -49,7 +49,8 @@ def attention_forward(
         options["mask"] = patterns.both(_sequences(query, key, kwargs), options.get("mask"))
     if kwargs.get("indices") is not None:
         chosen = _chosen_keys(module, kwargs["indices"], key)
-        options["mask"] = patterns.both(options.get("mask"), chosen)
+        # The eager backend's finite value, since the mask may hold this choice already.
+        options["bias"] = torch.where(chosen, options.get("bias", 0.0), torch.finfo(key.dtype).min)
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if softcap is not None:
@@ -102,15 +103,28 @@ def _given_mask(given: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
 
 
 def _implied_mask(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Without a mask, the convention of transformers' fused backends holds."""
+    """Without a mask, `is_causal` and `sliding_window` decide, as in the other fused backends."""
     causal = kwargs.get("is_causal")
     if causal is None:
         causal = getattr(module, "is_causal", False)
+    causal = causal and query.shape[2] > 1
     width = kwargs.get("sliding_window")  # counts the token itself, or is an inclusive pair
+    if not (causal or width) or _is_eager_only(type(module).__module__):
+        return {}
     left, right = (width - 1, width - 1) if isinstance(width, int) else width or (None, None)
-    if causal and query.shape[2] > 1:
+    if causal:
         return {"mask": masks.window(left, 0), "offset": 0}  # any later keys are an empty cache
-    return {} if width is None else {"mask": masks.window(left, right)}
+    return {"mask": masks.window(left, right)}
+
+
+@torch.compiler.assume_constant_result
+def _is_eager_only(source: str) -> bool:
+    """Eager attention reads neither flag, so in a file without SDPA they can be wrong unnoticed."""
+    return source.startswith("transformers.") and not any(
+        getattr(member, "_supports_sdpa", False)
+        for member in vars(sys.modules[source]).values()
+        if isinstance(member, type)
+    )
 
 
 def _sequences(query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Mask:
@@ -126,7 +140,7 @@ def _sequences(query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Mask:
     return masks.packed(cu_q, cu_k)
 
 
-def _chosen_keys(module: nn.Module, indices: Tensor, key: Tensor) -> Any:
+def _chosen_keys(module: nn.Module, indices: Tensor, key: Tensor) -> Tensor:
     """(batch, 1, n_q, n_k) from the keys that an indexer picked, (batch, n_q, top_k)."""
     if indices.ndim != 3:
         raise _refusal(module, "indices", f"a choice of keys shaped {tuple(indices.shape)}")

@@ -53,15 +53,19 @@ class LazyMask(Tensor):
         return func(*args, **kwargs)
 
 
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cpu", "is_cuda")
+# What models and torch.compile ask of a tensor without reading it.
+_PROPERTIES = (
+    "shape ndim dtype device layout requires_grad grad grad_fn _base is_leaf is_cpu is_cuda "
+    "is_meta is_sparse is_nested is_mkldnn is_quantized"
+)
+_METHODS = (
+    "size dim numel stride storage_offset untyped_storage is_floating_point is_conj is_neg "
+    "_is_view __len__"
+)
 _READS_NO_VALUES = (
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
-    Tensor.size,
-    Tensor.dim,
-    Tensor.numel,
-    Tensor.is_floating_point,
-    Tensor.__len__,
 )
 
 
