@@ -1,0 +1,69 @@
+"""`headwise check`: test a learner's own function, and name its mistake."""
+
+import runpy
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from headwise.cli import console
+from headwise.tracing import checking, learner
+from headwise.tracing.report import screen_of
+
+_MODULE = "checked_file"  # not __main__, so that the file's own demonstration stays still
+
+
+def check(
+    target: Annotated[
+        str, typer.Argument(metavar="FILE.py:FUNCTION", help="The file is run, as by an import.")
+    ],
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND",
+            help="; ".join(f"{name} {form}" for name, form in checking.SIGNATURES.items())
+            + ". By default the signature decides.",
+        ),
+    ] = None,
+    torch: Annotated[bool, typer.Option("--torch", help="Pass torch tensors.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Test your own attention function, and name its mistake.
+
+    The exit status is 0 if the function is right.
+    """
+    with redirect_stdout(sys.stderr):  # what the file prints is not the result
+        report = checking.check(_load(target), kind, library="torch" if torch else None)
+    if as_json:
+        console.print_json(report.to_dict())
+    else:
+        out = console.stdout()
+        out.print(screen_of(report, out.width).text(), soft_wrap=True)
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _load(target: str) -> Callable[..., Any]:
+    file, _, name = target.rpartition(":")
+    if not file or not name.isidentifier():
+        file, name = target, ""
+    path = Path(file)
+    if not path.is_file():
+        raise ValueError(f"there is no file {file}; give FILE.py:FUNCTION")
+    if path.suffix == ".ipynb":
+        raise ValueError("check reads Python files; in a notebook, call headwise.check(function)")
+    sys.path.insert(0, str(path.resolve().parent))  # as `python FILE.py` does
+    try:
+        names = runpy.run_path(file, run_name=_MODULE)
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{file} cannot be run: {learner.describe(error)}") from None
+    if not callable(names.get(name)):
+        own = [
+            n for n, x in names.items() if callable(x) and getattr(x, "__module__", "") == _MODULE
+        ]
+        problem = f"{file} has no function {name}" if name else f"name one, as {file}:FUNCTION"
+        raise ValueError(f"{problem}; its functions are: {', '.join(own) or 'none'}")
+    return names[name]

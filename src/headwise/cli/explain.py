@@ -1,0 +1,148 @@
+"""`headwise explain`: multi-head attention computed step by step."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from headwise.cli import console
+from headwise.tracing import following, narration, questions, untrained
+from headwise.tracing.screen import Screen
+from headwise.tracing.setting import Setting
+from headwise.tracing.trace import Trace
+
+DEFAULT_TOKENS = 5
+
+
+def _size(meaning: str, least: int = 1) -> Any:
+    return typer.Option(min=least, metavar="N", help=meaning, show_default=False)
+
+
+def _text(metavar: str, meaning: str) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, show_default=False)
+
+
+def explain(
+    text: Annotated[
+        str | None, typer.Argument(help=f'The input. By default "{untrained.TEXT}".')
+    ] = None,
+    ids: Annotated[str | None, _text("IDS", "Token ids in place of a text, such as 2,54.")] = None,
+    tokens: Annotated[int | None, _size("Random input of this many tokens.")] = None,
+    batch: Annotated[int | None, _size("Random input with this many batch entries.")] = None,
+    context: Annotated[str | None, _text("TEXT", "Take keys and values from this text.")] = None,
+    pad_to: Annotated[int | None, _size("Pad the input to this length.")] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="Hide later tokens.")] = False,
+    d_model: Annotated[int | None, _size("The input's width. By default 6.")] = None,
+    heads: Annotated[int | None, _size("The number of heads. By default 2.")] = None,
+    d_head: Annotated[int | None, _size("d_k. By default d_model / heads.")] = None,
+    d_value: Annotated[int | None, _size("d_v. By default d_k.")] = None,
+    d_out: Annotated[int | None, _size("The output's width. By default d_model.")] = None,
+    kv_heads: Annotated[int | None, _size("Key and value heads, if they are fewer.")] = None,
+    seed: Annotated[int | None, _size("Draw other untrained weights.", least=0)] = None,
+    model: Annotated[str | None, _text("NAME", "A pretrained model, or its folder.")] = None,
+    layer: Annotated[str | None, _text("N", "The model's layer, by index or name.")] = None,
+    why: Annotated[str | None, _text("TOPIC", "Answer a common question; try: list.")] = None,
+    follow: Annotated[str | None, _text("TOKEN", "Follow one query: a word, or @3.")] = None,
+    head: Annotated[int | None, _text("H", "The head to follow or show, from 0.")] = None,
+    html: Annotated[Path | None, _text("FILE", "Write an offline page instead.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every number as JSON.")] = False,
+) -> None:
+    """Compute multi-head attention on a text, step by step."""
+    out = console.stdout()
+    if why == "list":
+        listing = questions.listing(out.width)
+        console.print_json({"topics": listing.facts}) if as_json else _show(listing)
+        return
+    if why is not None:
+        questions.choose(why)  # a wrong topic is refused before a model is loaded
+
+    given = _input(text, ids, tokens, batch)
+    if model is None:
+        if layer is not None:
+            raise ValueError("--layer chooses a layer of a pretrained model; give --model too")
+        sizes = untrained.Sizes(d_model, heads, d_head, d_value, kv_heads, None, d_out)
+        setting = untrained.setting(
+            given, sizes, context=context, pad_to=pad_to, causal=causal, seed=seed or 0
+        )
+    else:
+        _refuse_with_model(
+            d_model=d_model,
+            heads=heads,
+            d_head=d_head,
+            d_value=d_value,
+            d_out=d_out,
+            kv_heads=kv_heads,
+            seed=seed,
+            causal=causal or None,
+            tokens=tokens,
+            batch=batch,
+        )
+        assert not isinstance(given, tuple)
+        setting = _pretrained(model, layer, given, context, pad_to)
+
+    trace = Trace(setting)
+    record = trace._record
+    if head is not None:
+        record.check_head(head)
+    screens = {}
+    if why is not None:
+        screens["why"] = questions.answer(record, why, out.width)
+    if follow is not None:
+        screens["follow"] = following.follow(record, follow, head or 0, out.width)
+    if html is not None:
+        trace.save_html(html)
+        console.progress(f"Wrote {html}; open it in a browser.")
+    if as_json:
+        console.print_json(trace.to_dict() | {name: s.facts for name, s in screens.items()})
+    elif screens:
+        _show(*screens.values())
+    elif html is None:
+        _show(narration.narrate(record, out.width, head, hints=True))
+
+
+def _show(*screens: Screen) -> None:
+    for index, screen in enumerate(screens):
+        console.stdout().print("\n" * bool(index), screen.text(), sep="", soft_wrap=True)
+
+
+def _input(
+    text: str | None, ids: str | None, tokens: int | None, batch: int | None
+) -> str | list[int] | tuple[int, ...]:
+    random = tokens is not None or batch is not None
+    if (text is not None) + (ids is not None) + random > 1:
+        raise ValueError(
+            "give one input: a text, or ids joined by commas as in --ids 2,54, or --tokens and "
+            "--batch for random vectors"
+        )
+    if random:
+        return (*([batch] if batch else []), tokens or DEFAULT_TOKENS)
+    if ids is None:
+        return untrained.TEXT if text is None else text
+    numbers = re.findall(r"[^\s,\[\]]+", ids)
+    if not numbers or not all(re.fullmatch(r"[0-9]{1,15}", number) for number in numbers):
+        raise ValueError(
+            f"--ids takes whole numbers from 0, of up to 15 digits, such as 2,54; got {ids!r}"
+        )
+    return list(map(int, numbers))
+
+
+def _refuse_with_model(**given: Any) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(
+                f"--{name.replace('_', '-')} cannot go with --model, which has its own sizes, "
+                "weights and mask, and reads a text or ids"
+            )
+
+
+def _pretrained(
+    name: str, layer: str | None, given: str | list[int], context: str | None, pad_to: int | None
+) -> Setting:
+    for what, words in ("the text", given), ("the context", context):
+        if isinstance(words, str):
+            untrained.words_of(what, words)
+    from headwise.tracing import pretrained  # needs the models extra
+
+    console.progress(f"Loading {name}")
+    return pretrained.setting(name, layer, given, context, pad_to)
