@@ -1,0 +1,116 @@
+"""Forward and backward: allocate the results, plan the jobs and run the kernels."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from headwise import arrays
+from headwise.arrays import Array
+from headwise.cpu import calls, isa, records, schedule, store, threads
+from headwise.cpu.records import Backward, Forward, Merge, operand, pack
+from headwise.problem import Problem
+
+
+def forward(
+    problem: Problem, *, wide: bool = False, with_stats: bool = True
+) -> tuple[Array, Array | None]:
+    sizes, q = problem.sizes, problem.q
+    real, rows = arrays.accumulation_type(q), sizes.rows
+    out = arrays.empty_heads(q, sizes.out, real)
+    stats = arrays.empty(q, (*rows, 2), real) if with_stats else None
+    if 0 not in rows:
+        _run_forward(problem, out, stats)
+    return out if wide else arrays.cast(out, q.dtype), stats
+
+
+def _run_forward(problem: Problem, out: Array, stats: Array | None) -> None:
+    sizes, itemsize, alive = problem.sizes, out.itemsize, list[Any]()
+    n_threads = threads.worth(schedule.work(sizes))
+    plan = schedule.plan_forward(sizes, isa.current(), itemsize, n_threads)
+    call = calls.describe(problem, alive, plan.block_rows, plan.key_block)
+    kernel, queue = store.kernel(plan.kernel, itemsize == 8), records.queue(plan.jobs)
+    if plan.splits == 1:
+        args = Forward(queue, 1, plan.split_keys, operand(out), operand(stats), 0, 0, call)
+        threads.run(kernel, pack(args), n_threads)
+        return
+    parts = np.empty((plan.splits, *sizes.out), f"f{itemsize}")
+    part_stats = np.empty((plan.splits, *sizes.rows, 2), parts.dtype)
+    firsts = operand(parts[0]), operand(part_stats[0])
+    steps = parts.strides[0], part_stats.strides[0]
+    threads.run(
+        kernel, pack(Forward(queue, plan.splits, plan.split_keys, *firsts, *steps, call)), n_threads
+    )
+    merge = Merge(
+        records.queue(math.prod(sizes.rows)),
+        records.axes(sizes.lead),
+        len(sizes.lead),
+        sizes.heads,
+        sizes.n_q,
+        sizes.d_v,
+        plan.splits,
+        records.address(parts),
+        records.address(part_stats),
+        operand(out),
+        operand(stats),
+    )
+    threads.run(store.kernel("merge", itemsize == 8), pack(merge), threads.worth(parts.size))
+
+
+def backward(
+    problem: Problem,
+    out: Array,
+    stats: Array,
+    d_out: Array,
+    d_lse: Array | None,
+    *,
+    with_bias: bool = False,
+) -> tuple[Array, Array, Array, Array | None, Array]:
+    sizes, q, real = problem.sizes, problem.q, arrays.accumulation_type(problem.q)
+    keys = (*sizes.lead, sizes.kv_heads, sizes.n_k)
+    dq = arrays.empty_heads(q, (*sizes.rows, sizes.d_k), real)
+    dk = arrays.empty_heads(problem.k, (*keys, sizes.d_k), real)
+    dv = arrays.empty_heads(problem.v, (*keys, sizes.d_v), real)
+    d_bias = _zero_bias_gradient(problem) if with_bias else None
+    delta = arrays.empty(q, (*sizes.rows, 1), real)
+    if 0 in sizes.rows:
+        dk[...], dv[...] = 0, 0
+        return dq, dk, dv, d_bias, delta[..., 0]
+    teams, alive = _teams(problem, d_bias), list[Any]()
+    n_threads, width = threads.worth(2 * schedule.work(sizes)), isa.current()
+    plan = schedule.plan_backward(sizes, len(teams), width, dq.itemsize, n_threads)
+    given = out, stats, d_out, None if d_lse is None else d_lse[..., None]
+    operands = [operand(x) for x in (*given, dq, dk, dv, d_bias, delta)]
+    call = calls.describe(problem, alive, plan.block_rows, width.key_block)
+    kernel, queue = (
+        store.kernel("backward", dq.itemsize == 8),
+        records.queue(len(teams) * plan.parts),
+    )
+    for turn in range(plan.parts):
+        team_list = teams.shape[1], records.address(teams)
+        args = Backward._make((queue, plan.parts, turn, *team_list, *operands, call))
+        threads.run(kernel, pack(args), n_threads)
+    return dq, dk, dv, d_bias, delta[..., 0]
+
+
+def _zero_bias_gradient(problem: Problem) -> Array:
+    assert problem.bias is not None
+    sizes, xp = problem.sizes, arrays.library(problem.q)
+    *outer, n_q, n_k = (1,) * (len(sizes.scores) - problem.bias.ndim) + tuple(problem.bias.shape)
+    # Jobs of a round differ in their queries and their keys, so one of those axes must be kept.
+    shape = *outer, sizes.n_q if n_k == 1 else n_q, n_k
+    long_sums = 1 in (n_q, n_k)  # then it is small, and float64 costs nothing
+    d_bias = arrays.empty(
+        problem.q, shape, xp.float64 if long_sums else arrays.accumulation_type(problem.q)
+    )
+    d_bias[...] = 0
+    return d_bias
+
+
+def _teams(problem: Problem, d_bias: Array | None) -> np.ndarray:
+    """The key heads of all entries, in rows. Those that add to the same bias share a row, and a job."""
+    shape = (*problem.sizes.lead, problem.sizes.kv_heads)
+    shared = [] if d_bias is None else [i for i in range(len(shape)) if d_bias.shape[i] == 1]
+    apart = [axis for axis in range(len(shape)) if axis not in shared]
+    streams = np.arange(math.prod(shape), dtype=np.int64).reshape(shape).transpose(*apart, *shared)
+    return np.ascontiguousarray(streams.reshape(-1, math.prod(shape[axis] for axis in shared)))

@@ -1,0 +1,62 @@
+"""The instruction sets that the kernels are shaped for, and which one this machine has."""
+
+import os
+import platform
+from functools import cache
+from typing import NamedTuple
+
+
+class Isa(NamedTuple):
+    name: str
+    register_bytes: int
+    tile_registers: int  # across one row of a tile; six rows of sums and one operand must fit
+    key_block: int  # keys to a score tile, which with its queries should stay in the L1 cache
+    few_rows: int  # up to this many query rows a key head, the decode kernel is the faster
+
+    def lanes(self, itemsize: int) -> int:
+        """Queries to a tile."""
+        return self.register_bytes * self.tile_registers // itemsize
+
+
+ISAS = {
+    isa.name: isa
+    for isa in [
+        Isa("avx512", register_bytes=64, tile_registers=4, key_block=96, few_rows=16),
+        Isa("avx2", register_bytes=32, tile_registers=2, key_block=96, few_rows=8),
+        Isa("neon", register_bytes=16, tile_registers=4, key_block=96, few_rows=8),
+    ]
+}
+
+DECODE_LANES = 4
+DECODE_KEY_BLOCK = 32
+
+
+class Target(NamedTuple):
+    """What LLVM generates code for."""
+
+    triple: str
+    cpu: str
+    features: str
+
+
+@cache
+def target() -> Target:
+    """This machine, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe."""
+    from llvmlite import binding
+
+    cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        features = "" if cpu == "generic" else binding.get_host_cpu_features().flatten()
+    return Target(binding.get_process_triple(), cpu or binding.get_host_cpu_name(), features)
+
+
+@cache
+def current() -> Isa:
+    """The machine's widest, unless HEADWISE_ISA names another. Any width runs on any CPU."""
+    if forced := os.environ.get("HEADWISE_ISA"):
+        if forced not in ISAS:
+            raise ValueError(f"HEADWISE_ISA is {forced!r}; choose one of {', '.join(ISAS)}")
+        return ISAS[forced]
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return ISAS["neon"]
+    return ISAS["avx512" if "+avx512f" in target().features.split(",") else "avx2"]

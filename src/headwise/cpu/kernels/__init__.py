@@ -1,0 +1,1 @@
+"""The CPU kernels: Python that Numba compiles. Imported only when the disk cache has no copy."""

@@ -1,0 +1,225 @@
+"""Query tiles and a thread's scratch memory.
+
+A tile has one query in each lane, so a softmax along the keys needs no horizontal reduction.
+Spare lanes of a ragged tile repeat its last query.
+"""
+
+from typing import Any, NamedTuple
+
+from headwise.cpu.kernels.operands import (
+    CACHE_LINE,
+    fill,
+    locate,
+    read_rows,
+    round_up,
+    transpose,
+    write_row,
+)
+from headwise.cpu.kernels.pointers import Rows, at, malloc
+from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.structs import RowsField, record_at
+from headwise.cpu.records import Call, Operand, words
+
+
+class Tile(NamedTuple):
+    entry: int
+    first_head: int
+    first_row: int
+    size: int  # lanes in use
+    position: int  # of the first lane's query
+    start: int  # no lane sees a key outside [start, stop)
+    stop: int
+    biased: int  # whether the bias is anything but 0 inside the spans
+    heads: RowsField  # int32, as are the next three
+    queries: RowsField
+    flips: RowsField  # dropout's two words for each row
+    shifts: RowsField
+    ahead: RowsField  # each lane's position less the first lane's
+    slopes: RowsField
+    top: RowsField  # the largest score so far
+    total: RowsField  # the sum of exp(score - top) so far
+    bounds: RowsField  # int32, two rows a mask test; see masking.py
+    reaches: RowsField  # a Reach for each mask test
+    q: RowsField  # d_k rows: the scaled queries, transposed
+    own: RowsField  # for the kernel's own use
+
+
+class Reach(NamedTuple):
+    start: int  # of a term: some lane sees a key in [start, stop)
+    stop: int
+    core_start: int  # every lane's span covers [core_start, core_stop)
+    core_stop: int
+    elementwise: int  # whether the test, or any test of the term, must look at each element
+
+
+class Work(NamedTuple):
+    """One thread's scratch."""
+
+    memory: int
+    tiles: int
+    tile_bytes: int
+    pitch: int  # scalars from one row of `staging` to the next
+    key_pitch: int
+    value_pitch: int
+    scores: RowsField  # these four have a row for each key of a block
+    shade: RowsField
+    union: RowsField
+    term: RowsField
+    spare: RowsField  # as has this, which any routine may overwrite
+    keep: RowsField  # one row
+    staging: RowsField  # a tile's rows on their way to or from the lanes
+    keys: RowsField  # a block of K, and of V, in the kernel's type
+    values: RowsField
+    blanked: RowsField  # room for either, cleared of rubbish
+    own: RowsField  # for the kernel's own use
+
+
+_tile_at, _work_at, reach_at = record_at(Tile), record_at(Work), record_at(Reach)
+_TILE_BYTES, _WORK_BYTES, _REACH_BYTES = (8 * words(record) for record in (Tile, Work, Reach))
+_SLACK = 16  # rows that a transposed square or a register tile may write past the end
+
+
+@inlined
+def padded(n: int) -> int:
+    return round_up(n, _SLACK)
+
+
+@inlined
+def _pitch(rows: Rows, n: int) -> int:
+    """An odd number of cache lines, so that a column's rows fall in different cache sets."""
+    line = CACHE_LINE // rows.scalars.row_bytes
+    return (padded(n) // line | 1) * line
+
+
+@routine
+def open_work(call: Call, tile_rows: int, own_rows: int) -> Any:
+    """Scratch with `tile_rows` more rows for each tile, and `own_rows` more in all.
+
+    Its address is 0 if there is no memory.
+    """
+    rows = call.rows
+    size, block = rows.scalars.row_bytes, padded(call.key_block) + _SLACK
+    key_pitch, value_pitch = _pitch(rows, call.d_k), _pitch(rows, call.d_v)
+    pitch = max(key_pitch, value_pitch, _pitch(rows, call.key_block))
+    head_bytes = round_up(_TILE_BYTES + call.n_tests * _REACH_BYTES, CACHE_LINE)
+    lane_rows = 8 + 2 * call.n_tests + padded(call.d_k) + tile_rows
+    tile_bytes = round_up(head_bytes + lane_rows * rows.row_bytes, CACHE_LINE)
+    n_tiles = (call.block_rows + rows.lanes - 1) // rows.lanes
+    n_rows = 5 * block + _SLACK + pitch + padded(own_rows)
+    packed_bytes = block * (key_pitch + value_pitch + max(key_pitch, value_pitch)) * size
+    front = round_up(_WORK_BYTES, CACHE_LINE) + n_tiles * tile_bytes
+    memory = malloc(CACHE_LINE + front + n_rows * rows.row_bytes + packed_bytes)
+    work = _work_at(rows, round_up(memory, CACHE_LINE))
+    if not memory:
+        return work
+    work.memory, work.tile_bytes = memory, tile_bytes
+    work.pitch, work.key_pitch, work.value_pitch = pitch, key_pitch, value_pitch
+    work.tiles = work.address + round_up(_WORK_BYTES, CACHE_LINE)
+    work.scores = at(rows, work.address + front)
+    work.shade, work.union = work.scores + block, work.scores + 2 * block
+    work.term, work.spare = work.scores + 3 * block, work.scores + 4 * block
+    work.keep = work.spare + block
+    work.staging = work.keep + _SLACK
+    work.own = work.staging + pitch
+    work.keys = work.own + padded(own_rows)
+    work.values = at(rows, work.keys.scalars + block * key_pitch)
+    work.blanked = at(rows, work.values.scalars + block * value_pitch)
+    fill(work.scores, block, 0.0)  # lanes that a narrow product skips must not hold denormals
+    for index in range(n_tiles):
+        tile = tile_at(work, index)
+        tile.reaches = at(rows, tile.address + _TILE_BYTES)
+        first = at(rows, tile.address + head_bytes)
+        tile.heads, tile.queries, tile.flips, tile.shifts = first, first + 1, first + 2, first + 3
+        tile.ahead, tile.slopes, tile.top, tile.total = first + 4, first + 5, first + 6, first + 7
+        tile.bounds = first + 8
+        tile.q = tile.bounds + 2 * call.n_tests
+        tile.own = tile.q + padded(call.d_k)
+    return work
+
+
+@inlined
+def tile_at(work: Work, index: int) -> Any:
+    return _tile_at(work.rows, work.tiles + index * work.tile_bytes)
+
+
+@routine
+def place_tile(call: Call, tile: Tile, entry: int, first_head: int, first_row: int) -> None:
+    """Give each lane its head and its query."""
+    tile.entry, tile.first_head, tile.first_row = entry, first_head, first_row
+    tile.size = min(tile.q.lanes, call.n_rows - first_row)
+    heads, queries = tile.heads.scalars.int32, tile.queries.scalars.int32
+    chosen = at(heads.int64, call.chosen.address)
+    query = first_row // call.group
+    member = first_row - query * call.group
+    for lane in range(tile.q.lanes):
+        heads[lane] = first_head + member
+        queries[lane] = chosen[query] if chosen.address else query
+        tile.ahead.scalars[lane] = queries[lane] - queries[0]
+        if lane + 1 < tile.size:
+            member += 1
+            if member == call.group:
+                member, query = 0, query + 1
+    tile.position = queries[0] + call.offset
+    if call.offsets.address:
+        tile.position += at(chosen, locate(call, call.offsets, entry, 0))[0]
+
+
+@inlined
+def lane_offset(tile: Tile, x: Operand, lane: int) -> int:
+    """From the start of an entry of `x` to a lane's row."""
+    head, query = tile.heads.scalars.int32[lane], tile.queries.scalars.int32[lane]
+    return head * x.head_step + query * x.row_step
+
+
+@routine
+def read_lanes(
+    call: Call, tile: Tile, to: Rows, pitch: int, x: Operand, first: int, n: int
+) -> None:
+    """Copy columns [first, first + n) of each lane's row of `x`, one row after another."""
+    base = locate(call, x, tile.entry, 0) + first * x.column_step
+    regular = tile.size if call.group == 1 and not call.chosen.address else 1
+    read_rows(to, pitch, x, base + lane_offset(tile, x, 0), x.row_step, regular, n)
+    for lane in range(regular, to.lanes):
+        target = at(to, to.scalars + lane * pitch)
+        read_rows(target, pitch, x, base + lane_offset(tile, x, lane), 0, 1, n)
+
+
+@routine
+def gather(call: Call, work: Work, tile: Tile, to: Rows, x: Operand, first: int, n: int) -> None:
+    """to[j] gets column first + j of each lane's row of `x`."""
+    read_lanes(call, tile, work.staging, work.pitch, x, first, n)
+    transpose(to, to.lanes, work.staging, work.pitch, to.lanes, n)
+
+
+@routine
+def write_lanes(
+    tile: Tile, x: Operand, base: int, source: Rows, pitch: int, n: int, add: bool
+) -> None:
+    """The inverse of `read_lanes`. `base` is the first column in the tile's entry of `x`."""
+    for lane in range(tile.size):
+        row = at(source, source.scalars + lane * pitch)
+        write_row(x, base + lane_offset(tile, x, lane), row, n, add)
+
+
+@routine
+def scatter(work: Work, tile: Tile, x: Operand, base: int, source: Rows, n: int, add: bool) -> None:
+    """The inverse of `gather`."""
+    transpose(work.staging, work.pitch, source, source.lanes, n, tile.size)
+    write_lanes(tile, x, base, work.staging, work.pitch, n, add)
+
+
+@routine
+def read_keys(
+    call: Call, tile: Tile, to: Rows, pitch: int, x: Operand, key: int, n: int, d: int
+) -> None:
+    """Copy `n` rows of K or V, from `key` on, of the key head that the tile reads."""
+    base = locate(call, x, tile.entry, tile.first_head // call.kv_group)
+    read_rows(to, pitch, x, base + key * x.row_step, x.row_step, n, d)
+
+
+@routine
+def load_queries(call: Call, work: Work, tile: Tile) -> None:
+    gather(call, work, tile, tile.q, call.q, 0, call.d_k)
+    q, scale = tile.q, call.scale
+    for i in range(call.d_k):
+        q[i] = q[i] * scale

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from cases import Case, cases, check_backward, check_forward
+from hypothesis import given, settings
+
+import headwise
+from headwise import masks
+
+SINGLE = torch.float32, torch.float32, torch.float16, torch.bfloat16
+
+
+@settings(max_examples=120)
+@given(cases())
+def test_forward(width, case):
+    check_forward(case)
+
+
+@settings(max_examples=80)
+@given(cases(query_lengths=(1, 1, 2, 3, 4, 7, 12), lengths=(1, 5, 31, 32, 33, 100, 1930, 3001)))
+def test_forward_with_few_queries(width, case):
+    check_forward(case)
+
+
+@settings(max_examples=80)
+@given(cases(dtypes=SINGLE))
+def test_backward(width, case):
+    check_backward(case)
+
+
+@settings(max_examples=40)
+@given(cases(dtypes=(torch.float64,)))
+def test_backward_in_float64(case):
+    check_backward(case)
+
+
+@settings(max_examples=8)
+@given(cases(dtypes=SINGLE, lengths=(511, 513, 700), head_sizes=(8, 130)))
+def test_across_blocks_of_rows(case):
+    check_forward(case)
+    check_backward(case)
+
+
+@pytest.mark.parametrize("n_q", [1, 70])
+@pytest.mark.parametrize("spread", [0.0, 0.01, 1.0, 12.0], ids=["equal", "flat", "usual", "peaked"])
+def test_long_rows(width, spread, n_q):
+    generator = torch.Generator().manual_seed(1)
+    q = torch.randn(1, n_q, 32, generator=generator) * spread
+    k, v = torch.randn(2, 1, 32768, 32, generator=generator)
+    check_forward(Case(q, k, v + 1, {}))
+
+
+def test_long_rows_whose_maximum_keeps_rising(width):
+    q, k = torch.ones(1, 70, 1), torch.linspace(-20, 20, 32768).reshape(1, -1, 1)
+    v = torch.randn(1, 32768, 8, generator=torch.Generator().manual_seed(2))
+    check_forward(Case(q, k, v + 1, {}))
+
+
+@pytest.mark.parametrize("n_q", [2, 40])
+def test_the_largest_head_size(n_q):
+    q, k, v = torch.randn(3, 1, 100, 1024, generator=torch.Generator().manual_seed(3))
+    case = Case(q[:, :n_q], k, v, {"mask": masks.causal()})
+    check_forward(case)
+    check_backward(case)
+
+
+def test_gradcheck():
+    generator = torch.Generator().manual_seed(4)
+    shapes = (2, 2, 5, 3), (2, 1, 6, 3), (2, 1, 6, 2), (2, 5, 6), (2,)
+    inputs = [torch.randn(s, generator=generator).double().requires_grad_() for s in shapes]
+    options = {"softcap": 2.0, "alibi": [0.1, 0.2], "dropout": 0.2, "seed": 1, "return_lse": True}
+    mask = masks.window(2, 0) | masks.prefix(1)
+
+    def run(q, k, v, bias, sinks):
+        return headwise.attention(q, k, v, mask=mask, bias=bias, sinks=sinks, **options)
+
+    assert torch.autograd.gradcheck(run, inputs)
+
+
+def test_every_float16_and_bfloat16_is_read_exactly():
+    for dtype in torch.float16, torch.bfloat16:
+        v = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).reshape(64, 1, 1024)
+        out = headwise.attention(*torch.zeros(2, 64, 1, 1, dtype=dtype), v)
+        np.testing.assert_array_equal(out.float(), v.float())
