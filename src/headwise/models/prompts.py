@@ -12,7 +12,7 @@ from headwise.errors import DENSE_LIMIT, check_dense, needs_extra
 from headwise.models import loading
 from headwise.models.watching import evaluating
 
-IGNORED = -100  # transformers' label for a token that takes no part in the loss
+IGNORED = -100  # torch's label for a token that takes no part in the loss
 
 _REPEATED = 100
 _FIRST_ID, _LAST_ID = 100, 20_000  # clear of special tokens and of the rarest

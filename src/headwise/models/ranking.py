@@ -14,7 +14,7 @@ _MASK_EVERY = 7  # about the 15% that masked language models are trained on
 
 
 def loss_inputs(model: Any, tokenizer: Any, prompt: prompts.Prompt) -> dict[str, Any]:
-    """Inputs for which the model gives a loss. A masked language model gets some tokens masked."""
+    """The inputs, with each row's `labels`. A masked language model gets some tokens masked."""
     masked = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
     if prompt.labels is None or not (model.can_generate() or type(model) is masked):
         raise ValueError(
@@ -31,7 +31,9 @@ def loss_inputs(model: Any, tokenizer: Any, prompt: prompts.Prompt) -> dict[str,
         hidden = eligible & (eligible.cumsum(1) % _MASK_EVERY == 1)
         inputs["input_ids"] = ids.masked_fill(hidden, tokenizer.mask_token_id)
         labels = labels.masked_fill(~hidden, prompts.IGNORED)
-    if not (labels[:, 1 if prompts.is_causal(model) else 0 :] != prompts.IGNORED).any():
+    if prompts.is_causal(model):  # each row predicts the token after its own
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=prompts.IGNORED)
+    if not (labels != prompts.IGNORED).any():
         raise ValueError("the text is too short to have a loss; give a longer one")
     return {**inputs, **prompts.frugal(model, use_cache=False), "labels": labels}
 
@@ -44,12 +46,19 @@ def loss_changes(
     advance: Callable[[], None],
 ) -> tuple[float, dict[tuple[int, int], float]]:
     """The loss in nats a token, and what ablating each (layer, head) alone adds to it."""
+    inputs = dict(inputs)
+    labels = inputs.pop("labels").flatten()
+
+    def measure() -> float:
+        logits = model(**inputs).logits.flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, labels).item()
+
     changes = {}
     with evaluating(model):
         means = mean_outputs(model, inputs) if mode == "mean" else None
-        loss = model(**inputs).loss.item()
+        loss = measure()
         for layer, head in heads:
             with replacing(model, {layer: [head]}, means):
-                changes[layer, head] = model(**inputs).loss.item() - loss
+                changes[layer, head] = measure() - loss
             advance()
     return loss, changes
