@@ -1,0 +1,88 @@
+"""The one bridge to torch, for both devices: autograd, autocast, vmap and torch.compile.
+
+A call takes the cheapest of three routes. If torch need not see it, `functional` goes straight to
+the kernel. If it only needs a gradient, `eager` wraps the kernel. Whatever traces or transforms
+the call gets the custom ops of `ops`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from headwise import problem
+from headwise.autograd import eager, ops
+from headwise.autograd.gradients import keeps_wide_output as _keeps_wide_output
+from headwise.autograd.gradients import readable, sink_gradient
+from headwise.problem import Options
+
+__all__ = ["_keeps_wide_output", "attention", "is_tracked", "prepare", "readable", "sink_gradient"]
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor, Tensor, Options]:
+    """Apply autocast, check types and devices, and draw dropout's seed from torch's generator."""
+    on_cpu = q.is_cpu
+    device = "cpu" if on_cpu else q.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
+    if not (
+        isinstance(k, Tensor)
+        and isinstance(v, Tensor)
+        and q.dtype == k.dtype == v.dtype
+        and q.dtype in _FLOATS
+        and (k.is_cpu and v.is_cpu if on_cpu else q.device == k.device == v.device)
+    ):
+        q, k, v = problem.take_inputs(q=q, k=k, v=v)
+    if options.dropout and options.seed is None:
+        options = options._replace(seed=torch.randint(2**63 - 1, (), device="cpu"))
+    if options.scale is not None and type(options.scale) is not float:
+        _refuse_derivative("scale", options.scale)
+    if options.softcap is not None:
+        _refuse_derivative("softcap", options.softcap)
+    if options.alibi is not None:
+        _refuse_derivative("alibi", options.alibi)
+    return readable("q", q), readable("k", k), readable("v", v), options
+
+
+def is_tracked(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
+    """Whether torch must see the call. If not, it goes straight to the kernel, which is cheaper."""
+    bias, sinks = options.bias, options.sinks
+    return ops.are_needed(q, k, v, bias, sinks) or (
+        torch.is_grad_enabled()
+        and (
+            q.requires_grad
+            or k.requires_grad
+            or v.requires_grad
+            or getattr(bias, "requires_grad", False)
+            or getattr(sinks, "requires_grad", False)
+        )
+    )
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
+) -> tuple[Tensor, Tensor]:
+    """(out, lse) of a call that torch tracks."""
+    route = ops if ops.are_needed(q, k, v, options.bias, options.sinks) else eager
+    out, lse = route.attention(q, k, v, options, backend)
+    return out.to(q.dtype), lse
+
+
+def _autocast(x: Any, dtype: torch.dtype) -> Any:
+    eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(dtype) if eligible else x
+
+
+def _refuse_derivative(name: str, x: Any) -> None:
+    if not isinstance(x, Tensor):
+        return
+    dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+    if dual or (x.requires_grad and torch.is_grad_enabled()):
+        raise NotImplementedError(
+            f"{name} requires grad, but only q, k, v, bias and sinks get gradients; "
+            "detach it, or fold it into q or bias"
+        )

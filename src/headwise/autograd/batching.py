@@ -1,0 +1,93 @@
+"""vmap rules for the two ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwise import problem
+from headwise.autograd.flat_call import FlatCall
+
+Results = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
+
+
+def forward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> Results:
+    call, mapped = FlatCall(*arguments), FlatCall(*axes)
+    if not _can_fold(call, mapped):
+        return _one_by_one(op, info.batch_size, axes, arguments)
+    folded, padding = _fold(call, mapped, info.batch_size, with_bias=False)
+    return tuple(x.flatten(0, padding) for x in op(*folded)), (0, 0, 0)
+
+
+def backward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> Results:
+    call, mapped, size = FlatCall(*arguments[5:]), FlatCall(*axes[5:]), info.batch_size
+    if call.sinks is not None or not _can_fold(call, mapped):  # sinks take no further axis
+        return _one_by_one(op, size, axes, arguments)
+    with_bias = arguments[4]
+    folded, padding = _fold(call, mapped, size, with_bias)
+    out, stats, d_out, d_lse = (
+        None if x is None else _in_front(x, axis, size, len(_own_shape(x, axis)) + padding)
+        for x, axis in zip(arguments[:4], axes[:4], strict=True)
+    )
+    assert stats is not None
+    grads = list(op(out, stats.contiguous(), d_out, d_lse, with_bias, *folded))
+    n_mapped = 4 if with_bias else 3
+    for i in range(n_mapped):
+        grads[i] = grads[i].reshape(size, *_own_shape(call[i], axes[5 + i]))
+    return tuple(grads), (*[0] * n_mapped, *[None] * (5 - n_mapped))
+
+
+def _can_fold(call: FlatCall, mapped: Any) -> bool:
+    """Whether one call with one more leading axis gives the same as a call for each entry."""
+    shared = mapped.sinks, mapped.alibi, mapped.offset, mapped.seed, *(mapped.tensors or ())
+    if call.dropout or any(axis is not None for axis in shared):
+        return False
+    rank = len(_sizes(call, mapped).scores)
+    ranks = [x.ndim for x in call.tensors]
+    if call.bias is not None and len(_own_shape(call.bias, mapped.bias)) > rank:
+        return False
+    return rank < 3 + problem.MAX_LEADING_AXES and all(n != 3 and n <= rank for n in ranks)
+
+
+def _fold(call: FlatCall, mapped: Any, size: int, with_bias: bool) -> tuple[FlatCall, int]:
+    """The call with the mapped axis first, and how many axes of size 1 it gained after that."""
+    own_rank = len(_sizes(call, mapped).scores)
+    rank = max(own_rank, 4)  # the axis before the heads must stay the batch
+    q, k, v = (_in_front(call[i], mapped[i], size, rank) for i in range(3))
+    bias = call.bias
+    if bias is not None and (with_bias or mapped.bias is not None):
+        bias = _in_front(bias, mapped.bias, size, rank)
+    return call._replace(q=q, k=k, v=v, bias=bias), rank - own_rank
+
+
+def _sizes(call: FlatCall, mapped: Any) -> problem.Sizes:
+    return problem.measure(*(_own_shape(call[i], mapped[i]) for i in range(3)))
+
+
+def _own_shape(x: Any, axis: int | None) -> tuple[int, ...]:
+    return tuple(size for i, size in enumerate(x.shape) if i != axis)
+
+
+def _in_front(x: Any, axis: int | None, size: int, rank: int) -> Tensor:
+    """A view with the mapped axis, and then `rank` more."""
+    x = x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
+    return x[(slice(None), *[None] * (rank + 1 - x.ndim))]
+
+
+def _one_by_one(op: Callable[..., Any], size: int, axes: Any, arguments: Sequence[Any]) -> Results:
+    """Right for any mapped argument: masks, offsets and seeds too."""
+
+    def pick(argument: Any, axis: Any, index: int) -> Any:
+        if isinstance(axis, list | tuple):
+            return [pick(item, a, index) for item, a in zip(argument, axis, strict=True)]
+        if axis is None:
+            return argument
+        return (
+            argument.select(axis, index) if size else argument.new_zeros(_own_shape(argument, axis))
+        )
+
+    # With no entry, one of zeros is run for the shapes of its results.
+    results = [op(*pick(arguments, axes, index)) for index in range(max(size, 1))]
+    stacked = tuple(torch.stack(parts)[:size] for parts in zip(*results, strict=True))
+    return stacked, (0,) * len(stacked)

@@ -1,0 +1,58 @@
+"""Ordinary training: the kernels under one autograd node, without the cost of a custom op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwise import masks
+from headwise.autograd import gradients, ops
+from headwise.problem import Options
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
+) -> tuple[Tensor, Tensor]:
+    # NumPy arrays and lists stay among the options, where autograd need not see them.
+    bias, sinks = (x if isinstance(x, Tensor) else None for x in (options.bias, options.sinks))
+    return _Attention.apply(q, k, v, bias, sinks, options, backend)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor]:
+        q, k, v, _bias, _sinks, options, backend = call
+        out, lse, stats = gradients.forward(q, k, v, options, backend)
+        # Tensors are held only as saved ones, which checkpointing can drop and autograd can watch.
+        held = {name: x for name, x in options._asdict().items() if isinstance(x, Tensor)}
+        ctx.save_for_backward(out, stats, q, k, v, *held.values(), *_callers_tensors(options.mask))
+        ctx.options, ctx.held = options._replace(**dict.fromkeys(held)), list(held)
+        ctx.backend = backend
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+        out, stats, q, k, v, *held = ctx.saved_tensors
+        options = ctx.options._replace(**dict(zip(ctx.held, held, strict=False)))
+        d_out = torch.zeros_like(out) if d_out is None else gradients.readable("d_out", d_out)
+        d_lse = None if d_lse is None else gradients.readable("d_lse", d_lse)
+        upstream = out, stats, d_out, d_lse, ctx.needs_input_grad[3]
+        run = ops.backward if _is_watched(d_out, d_lse) else gradients.backward
+        return ops.wanted(ctx, run(*upstream, q, k, v, options, ctx.backend))
+
+
+def _is_watched(d_out: Tensor, d_lse: Tensor | None) -> bool:
+    """Whether backward is itself differentiated, mapped or traced, although forward was not."""
+    mapped = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes them
+    if mapped(d_out) or (d_lse is not None and mapped(d_lse)):
+        return True
+    return torch.is_grad_enabled() or ops.are_needed(d_out, d_lse)
+
+
+def _callers_tensors(mask: Any) -> list[Tensor]:
+    """Those that a mask holds without a copy. Saved, they raise if they change before backward."""
+    if not isinstance(mask, masks.Mask):
+        return []
+    given = [rule.arrays[0] for term in mask._rules for rule in term if rule.kind == "array"]
+    return [array for array in given if isinstance(array, Tensor)]

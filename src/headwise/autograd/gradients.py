@@ -1,0 +1,67 @@
+"""Forward and backward through the kernels, as both routes run them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwise import backends, problem
+from headwise.problem import Options
+
+
+def readable(name: str, x: Tensor) -> Tensor:
+    """`x` with its values at its address and strides, which is how kernels read it."""
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; give a dense one, with a mask")
+    return x if torch.compiler.is_compiling() or not x.is_neg() else x.resolve_neg()
+
+
+def keeps_wide_output(q: Tensor, backend: str) -> bool:
+    """On the CPU backward gets the output unrounded. On a GPU memory is too dear for that."""
+    return q.is_cpu and backend != "triton"
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(out, lse, stats)."""
+    kernels, space = backends.choose(backend, q)
+    call = problem.build(q, k, v, options, space)
+    out, stats = kernels.forward(call, wide=keeps_wide_output(q, backend))
+    assert stats is not None
+    return out, stats[..., 0] + stats[..., 1], stats
+
+
+def backward(
+    out: Tensor,
+    stats: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    with_bias: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    backend: str,
+) -> list[Any]:
+    """The gradients of q, k, v, bias and sinks, each like its input, or None."""
+    kernels, space = backends.choose(backend, q)
+    call = problem.build(q, k, v, options, space)
+    *grads, delta = kernels.backward(call, out, stats, d_out, d_lse, with_bias=with_bias)
+    with_sinks = isinstance(options.sinks, Tensor)
+    grads.append(sink_gradient(call.sinks, stats, delta) if with_sinks else None)
+    return list(map(_summed_to, grads, (q, k, v, options.bias, options.sinks)))
+
+
+def sink_gradient(sinks: Any, stats: Tensor, delta: Tensor) -> Tensor:
+    """A sink is a key whose value is 0. Gives (..., heads) for `sinks` as a Problem holds them."""
+    weight = torch.exp(sinks[..., 0] - stats[..., 0] - stats[..., 1])
+    return -torch.where(sinks[..., 0] == -torch.inf, 0, weight * delta).sum(-1)
+
+
+def _summed_to(gradient: Tensor | None, x: Tensor) -> Tensor | None:
+    if gradient is None:
+        return None
+    if gradient.shape != x.shape:
+        gradient = gradient[(None,) * (x.ndim - gradient.ndim)].sum_to_size(x.shape)
+    return gradient.to(x.device, x.dtype)

@@ -1,0 +1,187 @@
+"""torch.ops.headwise.attention and attention_backward, for whatever traces or transforms a call."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from headwise import arrays, problem
+from headwise.autograd import batching, gradients
+from headwise.autograd.flat_call import N_TENSORS, SCHEMA, FlatCall, flatten
+from headwise.problem import Options
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_N_SINGLE = len(FlatCall._fields) - 2  # the arguments before the two lists
+_UPSTREAM = "Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool with_bias"
+
+
+def are_needed(first: Tensor, *others: Any) -> bool:
+    """Whether torch is tracing or transforming, or one of these is more than its memory."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or type(first) not in _PLAIN
+        or first.is_meta
+    ):
+        return True
+    for x in others:  # noqa: SIM110  every call passes here, and a generator is slower
+        if x is not None and type(x) not in _PLAIN and isinstance(x, Tensor):
+            return True
+    return False
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
+) -> tuple[Tensor, Tensor]:
+    call = flatten(q, k, v, options, backend)
+    if not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
+        return _forward_op(*call)[:2]
+    if torch.compiler.is_compiling():
+        from headwise.autograd import opaque
+
+        return opaque.apply(*_spread(call))[:2]
+    return Transformable.apply(*_spread(call))[:2]
+
+
+def backward(*arguments: Any) -> Sequence[Tensor]:
+    """`gradients.backward`, where torch can see it."""
+    return _Gradients.apply(*arguments[:5], *_spread(flatten(*arguments[5:])))
+
+
+def wanted(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
+    """The gradients that autograd asks for, and None for every other input."""
+    needs = ctx.needs_input_grad
+    chosen = [grad if need else None for grad, need in zip(grads, needs, strict=False)]
+    return *chosen, *[None] * (len(needs) - len(chosen))
+
+
+@torch.library.custom_op(
+    "headwise::attention", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor)"
+)
+def _forward_op(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """(out, lse, stats)."""
+    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+        _refuse(None)  # an exported program calls the bare op, which would drop its tangents
+    return gradients.forward(*FlatCall(*call).restored())
+
+
+@_forward_op.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = FlatCall(*arguments)
+    q = call.q
+    sizes, wide = problem.measure(q.shape, call.k.shape, call.v.shape), arrays.accumulation_type(q)
+    dtype = wide if gradients.keeps_wide_output(q, call.backend) else q.dtype
+    out = arrays.empty_heads(q if q.ndim > 2 else q[None], sizes.out, dtype)
+    return out, q.new_empty(sizes.rows, dtype=wide), q.new_empty((*sizes.rows, 2), dtype=wide)
+
+
+@torch.library.custom_op(
+    "headwise::attention_backward",
+    mutates_args=(),
+    schema=f"({_UPSTREAM}, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def _backward_op(*arguments: Any) -> tuple[Tensor, ...]:
+    """The gradients of q, k, v, bias and sinks. An empty tensor stands for none."""
+    call, with_bias = FlatCall(*arguments[5:]), arguments[4]
+    out, stats, d_out, d_lse = arguments[:4]
+    grads = gradients.backward(out, stats, d_out, d_lse, with_bias, *call.restored())
+    for index, grad in enumerate(grads):
+        promised = _empty_gradient(call, with_bias, index)
+        if grad is None or grad.stride() != promised.stride():
+            grads[index] = promised if grad is None else promised.copy_(grad)
+    return tuple(grads)
+
+
+@_backward_op.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(_empty_gradient(FlatCall(*arguments[5:]), arguments[4], i) for i in range(5))
+
+
+def _empty_gradient(call: FlatCall, with_bias: bool, index: int) -> Tensor:
+    """The shape, type and strides that the backward op promises."""
+    x = (call.q, call.k, call.v, call.bias if with_bias else None, call.sinks)[index]
+    if x is None:
+        return call.q.new_empty(0)
+    heads = index < 3 and x.ndim > 2
+    return arrays.empty_heads(x, x.shape, x.dtype) if heads else x.new_empty(x.shape)
+
+
+def _spread(call: FlatCall) -> tuple[Any, ...]:
+    """A Function takes the mask's numbers and tensors one by one, where the op takes two lists."""
+    return *call[:_N_SINGLE], *call.numbers, *call.tensors
+
+
+def _gathered(spread: Sequence[Any]) -> FlatCall:
+    data = spread[_N_SINGLE:]
+    numbers = [x for x in data if not isinstance(x, Tensor)]
+    return FlatCall._make([*spread[:_N_SINGLE], numbers, list(data[len(numbers) :])])
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    out, _lse, stats = output
+    ctx.mark_non_differentiable(stats)
+    rest = inputs[N_TENSORS:]
+    ctx.settings = [x for x in rest if not isinstance(x, Tensor)]
+    ctx.save_for_backward(out, stats, *inputs[:N_TENSORS], *rest[len(ctx.settings) :])
+
+
+def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _d_stats: Any) -> tuple[Any, ...]:
+    out, stats, *tensors = ctx.saved_tensors
+    spread = *tensors[:N_TENSORS], *ctx.settings, *tensors[N_TENSORS:]
+    return wanted(ctx, _Gradients.apply(out, stats, d_out, d_lse, ctx.needs_input_grad[3], *spread))
+
+
+def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _save(ctx, _spread(FlatCall(*inputs)), output)
+
+
+def _differentiate_op(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+    # torch wants a list of Nones for each argument that it took for a list of tensors.
+    pairs = zip(_differentiate(ctx, *upstream), ctx.needs_input_grad, strict=True)
+    return tuple([None] * len(need) if isinstance(need, list) else grad for grad, need in pairs)
+
+
+def _refuse(ctx: Any, *derivatives: Any) -> NoReturn:
+    raise NotImplementedError(
+        "headwise's fused kernels have no second derivative and no forward mode; "
+        "backend='reference' has both"
+    )
+
+
+class Transformable(torch.autograd.Function):
+    """The op for torch.func. On the bare op, grad raises and jvp silently gives zeros."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_differentiate)
+    jvp = staticmethod(_refuse)
+
+    @staticmethod
+    def forward(*spread: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return _forward_op(*_gathered(spread))
+
+
+class _Gradients(torch.autograd.Function):
+    """Backward as a Function of its own, so that differentiating it raises."""
+
+    generate_vmap_rule = True
+    backward = jvp = staticmethod(_refuse)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return _backward_op(*arguments[:5], *_gathered(arguments[5:]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+
+_forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)
+_forward_op.register_vmap(partial(batching.forward_rule, _forward_op))
+_backward_op.register_vmap(partial(batching.backward_rule, _backward_op))
