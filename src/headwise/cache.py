@@ -168,7 +168,8 @@ def _written_to(buffer: Array | None, new: Array, start: int, fresh: bool) -> Ar
         buffer = larger
     # Backward may need earlier views for q's gradient. Fresh room is in none of them, so it is
     # written through .data, which spares them autograd's alarm for changed inputs.
-    (buffer.data if tensor and fresh else buffer)[..., start:stop, :] = new
+    target: Array = buffer.data if tensor and fresh else buffer
+    target[..., start:stop, :] = new
     return buffer
 
 

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from headwise import functional
 from headwise.cache import Contents, KVCache
+from headwise.compat import interception
 from headwise.errors import ShapeError, needs_extra
 from headwise.layer import merge_heads, projection_shapes, split_heads
 from headwise.problem import dropout_rate
@@ -97,7 +97,7 @@ class MultiHeadAttention(torch.nn.Module):
                 k, v = held.filled()  # (b, kv_heads, n_k, d_head or d_value)
 
         options["dropout"] = options.get("dropout", self.dropout) if self.training else 0.0
-        result = functional.attention(q, k, v, **options)
+        result = interception.attend(self, q, k, v, **options)
         z, lse = result if options.get("return_lse") else (result, None)  # (b, h, n_q, d_value)
         out = self.o_proj(merge_heads(z[0] if unbatched else z))  # (b, n_q, d_out)
         if cache is not None:

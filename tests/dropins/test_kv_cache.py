@@ -95,7 +95,7 @@ def test_torchs_modes_may_change_between_steps():
         (lambda c: c.append(heads(1), heads(2)), ShapeError, "must both be"),
         (lambda c: c.append(*[heads(1).astype("float32")] * 2), TypeError, "NumPy float64"),
         (lambda c: c.append(*[torch.tensor(heads(1))] * 2), TypeError, "NumPy float64"),
-        (lambda c: c.append(heads(1), heads(1).astype("float32")), TypeError, "k is float64"),
+        (lambda c: c.append(heads(1), heads(1).astype("float32")), TypeError, "v is NumPy float32"),
         (lambda c: c.reorder([0, 2]), ShapeError, "holds 2"),
         (lambda c: c.reorder([-1]), ShapeError, "holds -1"),
         (lambda c: c.reorder([True, False]), TypeError, "whole numbers"),

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import headwise
 from headwise import KVCache, Projections, ShapeError, masks
+from headwise.compat import interception
 from headwise.nn import MultiHeadAttention
 
 CAUSAL = masks.causal()
@@ -46,6 +47,16 @@ def test_it_equals_the_function_at_every_size(sizes, lead):
     assert_close(*both)
     leaves = list(layer.parameters())
     assert_close(*(torch.autograd.grad(out.sin().sum(), leaves) for out, _ in both))
+
+
+def test_its_heads_can_be_intercepted():
+    def silence(proceed, module, q, k, v, **options):
+        assert q.shape == (1, 2, 3, 4)
+        return 0 * proceed(q, k, v, **options)
+
+    layer = MultiHeadAttention(8, 2)
+    with interception.intercept([layer], silence):
+        assert_close(layer(torch.randn(3, 8)), layer.o_proj.bias.expand(3, 8))
 
 
 def test_state_dict_keys():

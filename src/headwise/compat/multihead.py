@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from headwise import dropout, masks
+from headwise import masks
 from headwise.compat import interception
 from headwise.errors import ShapeError, needs_extra
 from headwise.layer import split_heads
@@ -149,7 +149,7 @@ def _undo(module: nn.Module, original: type, hook: Any, nesting: list[Any]) -> N
 
 
 def _converted_class(module: nn.Module) -> type:
-    own = type(module)
+    own: type = type(module)
     if parametrize.is_parametrized(module):  # torch's generated class has to stay outermost
         return type(own.__name__, (_mixed_in(own.__bases__[0]),), dict(vars(own)))
     return _mixed_in(own)
@@ -262,7 +262,7 @@ def _as_options(padding: Tensor | None, pairs: Tensor | None) -> dict[str, Any]:
         else:
             options["bias"] = padding
     if pairs is not None and pairs.dtype == torch.bool:
-        options["mask"] = options["mask"] & ~pairs if "mask" in options else ~pairs
+        options["mask"] = options["mask"] & masks._as_mask(~pairs) if "mask" in options else ~pairs
     elif pairs is not None:
         options["bias"] = options["bias"] + pairs if "bias" in options else pairs
     return options
@@ -286,16 +286,15 @@ def _attend_densely(
     rate: float,
 ) -> tuple[Tensor, Tensor]:
     """(out, weights). Once the weights are written out, one product gives the output."""
-    weights, shown = _dense_weights(q, k, v, [m for m in (padding, pairs) if m is not None])
-    if not any(id(module) in watched for watched, _ in interception._active):
-        weights = F.dropout(weights, rate)
-        return weights @ shown, weights
-    options = _as_options(padding, pairs)
-    if rate:
-        options.update(dropout=rate, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
-        kept = torch.from_numpy(dropout.kept(options["seed"], rate, tuple(weights.shape)))
-        weights = weights * kept.to(weights.device) * dropout.gain(rate)
-    return interception.attend(module, q, k, v, **options), weights
+    given, found = [mask for mask in (padding, pairs) if mask is not None], []
+
+    def run(q: Tensor, k: Tensor, v: Tensor, **_described: Any) -> Tensor:
+        weights, v = _dense_weights(q, k, v, given)
+        found.append(F.dropout(weights, rate))
+        return found[-1] @ v
+
+    out = interception.route(module, run)(q, k, v, dropout=rate, **_as_options(padding, pairs))
+    return out, found[-1]
 
 
 def _dense_weights(q: Tensor, k: Tensor, v: Tensor, given: list[Tensor]) -> tuple[Tensor, Tensor]:

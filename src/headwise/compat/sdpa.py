@@ -91,7 +91,7 @@ def _as_options(attn_mask: Any, is_causal: bool) -> dict[str, Any]:
             f"attn_mask has type {attn_mask.dtype}; give bool (True = visible), or floats to add"
         )
     visible = attn_mask[None] if attn_mask.ndim == 3 else attn_mask  # its first axis is the heads
-    return {**options, "mask": options["mask"] & visible if is_causal else visible}
+    return {**options, "mask": options["mask"] & masks._as_mask(visible) if is_causal else visible}
 
 
 def _nested_like(query: Any, outs: list[Tensor]) -> Tensor:

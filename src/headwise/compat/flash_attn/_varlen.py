@@ -1,5 +1,7 @@
 """Sequences laid end to end, (total tokens, heads, head size), each attending to itself."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -55,23 +57,18 @@ def _attend_one_by_one(
         dense = len(each), q.shape[1], int(q_lengths.max(initial=0)), int(k_lengths.max(initial=0))
         check_dense("the weights", dense, q.itemsize, DENSE_LIMIT, "Leave return_attn_probs off.")
 
-    queries = _split(q, q_lengths)
     if block_table is None:
-        keys, values = _split(k, k_lengths), _split(v, k_lengths)
-        sequences = zip(keys, values, strict=True)
+        keys, values = iter(_split(k, k_lengths)), iter(_split(v, k_lengths))
     else:
         pages = Pages("block_table", on_host("block_table", block_table), k.shape[1], k_lengths)
         pages.check(min(len(k), len(v)))
-        sequences = ((pages.read(k, i), pages.read(v, i)) for i in range(len(each)))  # type: ignore[assignment]
-    mask = settings.window()
-    parts = [
-        attend(query, *sequence, own, mask)
-        for own, query, sequence in zip(each, queries, sequences, strict=False)
-    ]
+        keys, values = (map(partial(pages.read, x), range(len(each))) for x in (k, v))
+    queries, mask = _split(q, q_lengths), settings.window()
+    parts = [attend(queries[i], next(keys), next(values), own, mask) for i, own in enumerate(each)]
 
     # Queries past the last sequence see no key.
-    no_keys = (x[:0] if block_table is None else x[:0].flatten(0, 1) for x in (k, v))
-    rest = attend(queries[-1], *no_keys, settings._replace(alibi_slopes=None), None)
+    no_k, no_v = (x[:0] if block_table is None else x[:0].flatten(0, 1) for x in (k, v))
+    rest = attend(queries[-1], no_k, no_v, settings._replace(alibi_slopes=None), None)
     out = torch.cat([part.out for part in (*parts, rest)])
     if not settings.with_lse:
         return Result(out)

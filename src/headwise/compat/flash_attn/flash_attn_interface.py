@@ -137,9 +137,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with kv of shape (total tokens, 2, heads, head size)."""
     k, v = unpack("kv", kv, PACKED)
-    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(q, k, v, *lengths, *shared, deterministic, return_attn_probs)
+    arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *shared
+    return flash_attn_varlen_func(*arguments, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -157,9 +157,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with qkv of shape (total tokens, 3, heads, head size)."""
     q, k, v = unpack("qkv", qkv, PACKED)
-    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    return flash_attn_varlen_func(q, k, v, *lengths, *shared, deterministic, return_attn_probs)
+    arguments = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *shared
+    return flash_attn_varlen_func(*arguments, deterministic, return_attn_probs)
 
 
 def _returned(result: Result) -> Any:
