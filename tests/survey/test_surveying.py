@@ -116,6 +116,24 @@ def test_torchs_own_transformer_with_equally_long_sides():
     assert "position" in found._repr_html_()
 
 
+@torch.no_grad()
+def test_an_appended_key_does_not_shift_the_positions():
+    torch.manual_seed(0)
+    model, x = torch.nn.MultiheadAttention(8, 2, add_bias_kv=True), torch.randn(5, 8)
+    _, dense = model(x, x, x, average_attn_weights=False)
+    layer = headwise.survey(model, query=x, key=x, value=x).layers[0]
+    assert_close(layer.scores["previous_token"], dense.diagonal(-1, 1, 2).mean(-1))
+
+
+def test_audio_frames_are_padded_as_the_model_pads_them():
+    config = transformers.Wav2Vec2Config(**tiny.WIDTHS, num_hidden_layers=1, conv_dim=[8] * 7)
+    real = (torch.arange(8000) < torch.tensor([[8000], [4000]])).long()
+    inputs = {"input_values": torch.randn(2, 8000), "attention_mask": real}
+    layer = headwise.survey(transformers.Wav2Vec2Model(config), **inputs).layers[0]
+    assert_close(layer.summary.received[:, 0].sum(-1), torch.tensor([24.0, 12.0]))
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @torch.no_grad()
 def test_queries_after_a_cache_stand_at_their_own_positions(cache):
@@ -213,6 +231,7 @@ def test_a_gpu_gives_what_the_cpu_does(kind, tmp_path):
         ("roberta", {"input_ids": tiny.ids(1, 33)}, "33 tokens.* 32 positions"),
         ("gpt2", {"input_ids": tiny.ids(1, 0)}, "empty"),
         ("gpt2", {"input_ids": [[1, 2]]}, "return_tensors"),
+        ("gpt2", {"input_ids": tiny.ids(3)}, "give .batch, tokens."),
         ("gpt2", {"layers": [2]}, "no layer 2; the model has 0 to 1"),
         ("gpt2", {"top_k": -1}, "top_k"),
         ("vit", {}, "give it an image"),

@@ -77,13 +77,14 @@ def replacing(
                 raise ValueError(f"reference sends no real token through layer {index}")
             _check_heads(index, chosen[index], len(means[index]))
 
-    def replace(proceed: Any, module: Any, *qkv: Tensor, **options: Any) -> Tensor:
-        out, index = proceed(*qkv, **options), layers[id(module)]
+    def replace(proceed: Any, module: Any, *qkv: Tensor, **options: Any) -> Any:
+        result, index = proceed(*qkv, **options), layers[id(module)]
+        out, *lse = result if options.get("return_lse") else (result,)
         _check_heads(index, chosen[index], out.shape[-3])
         out = out.clone()  # the backward pass needs the original
         heads = chosen[index]
         out[..., heads, :, :] = 0 if means is None else means[index][heads, None].to(out)
-        return out
+        return (out, *lse) if lse else out
 
     with intercept([modules[index] for index in chosen], replace):
         yield

@@ -40,7 +40,7 @@ def is_causal(model: Any) -> bool:
 def repeated_tokens(model: Any) -> Prompt:
     """Two seeded rows of random tokens, each said twice. Only copying predicts the second half."""
     check_takes(model, "input_ids")
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+    vocabulary = _vocabulary(model)
     first = _FIRST_ID if vocabulary > 2 * _FIRST_ID else 0
     half = min(_REPEATED, (loading.positions(model) or 2 * _REPEATED) // 2)
     generator = torch.Generator().manual_seed(0)
@@ -140,9 +140,18 @@ def _shifted(model: Any, labels: Tensor) -> Tensor:
     return torch.nn.functional.pad(labels[:, :-1], (1, 0), value=start)
 
 
+def _vocabulary(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[0]
+
+
 def _tensor(model: Any, ids: list[int], what: str) -> Tensor:
     if not ids:
         raise ValueError(f"the {what} has no tokens; give some words")
+    if max(ids) >= (known := _vocabulary(model)):
+        raise ValueError(
+            f"the tokenizer gives id {max(ids):,}, but the model knows only {known:,} tokens; "
+            "save the model with its own tokenizer"
+        )
     return torch.tensor([ids], device=model.device)
 
 

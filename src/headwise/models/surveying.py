@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from headwise.arrays import whole_number
-from headwise.errors import needs_extra
+from headwise.errors import ShapeError, needs_extra
 
 with needs_extra("models"):
     import torch
@@ -118,6 +118,8 @@ def _checked(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if not isinstance(ids, torch.Tensor):
             raise TypeError(f"{name} must be a tensor; call the tokenizer with return_tensors='pt'")
+        if ids.ndim < 2:
+            raise ShapeError(f"{name} has shape {tuple(ids.shape)}; give (batch, tokens)")
         if not ids.numel():
             raise ValueError(f"{name} is empty; give at least one token")
         if inputs.get("position_ids") is None:  # packed sequences count their own positions

@@ -1,5 +1,6 @@
 """A model's attention modules: choosing among them, and watching one pass through them."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ from headwise.models.acceleration import accelerated, attention_modules
 from headwise.models.calls import Call
 
 _CROSS = re.compile("cross_?att|encdecatt|encoder_attn", re.IGNORECASE)
+_CONTEXT_ARGUMENTS = "key_value_states", "context"
 
 
 class Sighting(NamedTuple):
@@ -81,17 +83,20 @@ class _Watcher:
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Some modules serve as self- or as cross-attention, and only their arguments tell."""
-        if isinstance(module, torch.nn.MultiheadAttention) or hasattr(module, "in_proj_weight"):
-            given = dict(zip(("query", "key"), args, strict=False), **kwargs)
-            query, key = given.get("query"), given.get("key")
-            self.given_context = not (query is key or torch.equal(query, key))  # type: ignore[arg-type]
+        given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+        if isinstance(module, torch.nn.MultiheadAttention):
+            query, key = given["query"], given["key"]
+            self.given_context = not (query is key or torch.equal(query, key))
         else:
-            self.given_context = kwargs.get("key_value_states") is not None
+            self.given_context = any(given.get(x) is not None for x in _CONTEXT_ARGUMENTS)
 
     def attend(
         self, proceed: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
-    ) -> Tensor:
-        out = proceed(q, k, v, **options)
+    ) -> Any:
+        result = proceed(q, k, v, **options)
+        out = result[0] if options.get("return_lse") else result
+        if isinstance(module, torch.nn.MultiheadAttention):
+            options = {"offset": 0, **options}  # its extra keys come after the tokens, not before
         index, call = self.places[id(module)], Call.of(q, k, options)
         batch, _, n_q, n_k = call.shape
         cross = (
@@ -110,7 +115,7 @@ class _Watcher:
         self.last_queries = queries
         kind = "cross" if cross else "self"
         self.on_call(Sighting(index, self.names[index], kind, q, k, options, out, queries, keys))
-        return out
+        return result
 
 
 def _neighbours(call: Call) -> list[np.ndarray]:

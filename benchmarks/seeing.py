@@ -1,0 +1,120 @@
+"""What it costs to look: `survey`, its explorer, and `summarize` at great length."""
+
+import shutil
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import headwise
+from benchmarks import processes, timing
+from benchmarks.jobs import Record
+from headwise.models import loading
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARM_UP_TOKENS = 256
+HEAD_SIZE = 64
+
+
+@torch.no_grad()
+def survey_time(tokens: int = 8000, pairs: int = 3) -> Record:
+    """Against a plain pass with PyTorch's attention. Both keep every logit and the cache."""
+    model, ids = loading.load_model(MODEL), _token_ids(tokens)
+
+    def surveyed(ids: torch.Tensor) -> torch.Tensor:
+        return headwise.survey(model, input_ids=ids).output.logits
+
+    def plain(ids: torch.Tensor) -> torch.Tensor:
+        return model(input_ids=ids).logits
+
+    timing.check_agreement(surveyed(ids[:, :WARM_UP_TOKENS]), plain(ids[:, :WARM_UP_TOKENS]))
+    times = timing.alternate(partial(surveyed, ids), partial(plain, ids), pairs)
+    return {
+        "inputs": f"survey of SmolLM2-135M on {tokens:,} tokens",
+        "value": 1 / times["ratio"],
+        "unit": "times a plain pass",
+        "at_most": 2,
+        "survey_seconds": times["our_seconds"],
+        "plain_seconds": times["their_seconds"],
+        "pairs": pairs,
+    }
+
+
+def survey_memory(tokens: int = 8000) -> Record:
+    """The peak of a whole fresh process: libraries, model, logits, cache and survey."""
+    peak = processes.result(processes.start(_survey_peak, tokens, torch.get_num_threads()))
+    return {
+        "inputs": f"Peak memory, survey of SmolLM2-135M on {tokens:,} tokens",
+        "value": peak / 2**30,
+        "unit": "GiB",
+        "at_most": 5,
+    }
+
+
+def explorer_opening(tokens: int = 8000, runs: int = 3) -> Record:
+    """From asking Chromium for the saved file until it has drawn the page."""
+    from playwright.sync_api import sync_playwright
+
+    model = loading.load_model(MODEL)
+    found = headwise.survey(model, input_ids=_token_ids(tokens), logits_to_keep=1, use_cache=False)
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        path = Path(folder, "explorer.html")
+        found.save_html(path)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        seconds = [_seconds_to_open(browser, path) for _ in range(runs)]
+        return {
+            "inputs": f"Opening the explorer of SmolLM2-135M on {tokens:,} tokens",
+            "value": statistics.median(seconds),
+            "unit": "s",
+            "at_most": 3,
+            "megabytes": path.stat().st_size / 1e6,
+            "megabytes_at_most": 25,
+        }
+
+
+def summarize_memory(tokens: int = 80_000) -> Record:
+    """Growth of resident memory for one causal head with every statistic. Try 8,000 too."""
+    threads = torch.get_num_threads()
+    process = processes.start(_summarize_peak, tokens, threads, **processes.EXACT_MEMORY)
+    return {
+        "inputs": f"Peak memory, summarize of one causal head on {tokens:,} tokens",
+        "value": processes.result(process) / 2**20,
+        "unit": "MiB",
+        "dense_mebibytes": 4 * tokens**2 / 2**20,
+    }
+
+
+def _survey_peak(tokens: int, threads: int) -> int:
+    timing.use_threads(threads)
+    headwise.survey(loading.load_model(MODEL), input_ids=_token_ids(tokens))
+    return processes._status_bytes("VmHWM")
+
+
+def _summarize_peak(tokens: int, threads: int) -> int:
+    def prepared(n: int) -> Any:
+        q, k = torch.randn(2, n, HEAD_SIZE, generator=torch.Generator().manual_seed(0))
+        previous = torch.arange(n)[:, None] - 1
+        every = {"top_k": 8, "grid": (64, 64), "targets": previous}
+        return partial(headwise.summarize, q, k, mask=headwise.masks.causal(), **every)
+
+    timing.use_threads(threads)
+    prepared(512)()  # loading the kernels and starting the threads is no part of it
+    return processes.peak_growth(prepared(tokens))
+
+
+def _seconds_to_open(browser: Any, path: Path) -> float:
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        start = time.perf_counter()
+        page.goto(path.as_uri())
+        page.wait_for_selector("body[data-ready]", state="attached")
+        page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        return time.perf_counter() - start
+
+
+def _token_ids(tokens: int) -> torch.Tensor:
+    return torch.randint(1000, 20000, (1, tokens), generator=torch.Generator().manual_seed(0))
