@@ -1,0 +1,9 @@
+"""Attention over a sequence that is spread over the ranks of a `torch.distributed` group."""
+
+from headwise.errors import needs_extra
+
+with needs_extra("torch"):
+    from headwise.distributed.call import attention
+    from headwise.distributed.sharding import shard, unshard
+
+__all__ = ["attention", "shard", "unshard"]

@@ -1,0 +1,86 @@
+"""Failing together. A rank that raised alone would leave the others waiting for it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+import torch.distributed as dist
+from torch import Tensor
+
+from headwise.errors import ShapeError
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+Facts: TypeAlias = dict[str, Any]
+
+_ERRORS = ShapeError, NotImplementedError, TypeError, ValueError, IndexError
+
+
+class _Failure(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+
+def place_in(group: Group) -> tuple[int, int]:
+    """(this process's rank, the number of ranks)."""
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "headwise.distributed needs a process group: start the script with torchrun, "
+            "and call torch.distributed.init_process_group first"
+        )
+    rank = dist.get_rank(group)
+    if rank < 0:
+        raise ValueError("this process is not in `group`; only its members may make the call")
+    return rank, dist.get_world_size(group)
+
+
+@contextmanager
+def together(group: Group) -> Iterator[list[Facts]]:
+    """Run checks on every rank. If they raise on any, raise on all.
+
+    The block appends this rank's facts to the list. Afterwards it holds every rank's, in order.
+    """
+    _, size = place_in(group)
+    facts: list[Any] = []
+    cause = None
+    try:
+        yield facts
+    except Exception as error:
+        kind = next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
+        facts[:], cause = [_Failure(kind, str(error))], error
+    (mine,), facts[:] = facts, [None] * size
+    dist.all_gather_object(facts, mine, group)
+    failures = [x for x in facts if isinstance(x, _Failure)]
+    if failures:
+        where = _ranks_with(facts, failures[0])
+        raise failures[0].kind(f"on {where}: {failures[0].message}") from cause
+
+
+def require_same(facts: Sequence[Facts], name: str, mend: str) -> None:
+    values = [rank_facts.get(name) for rank_facts in facts]
+    distinct = list(dict.fromkeys(values))
+    if len(distinct) > 1:
+        sides = "; ".join(f"{value} on {_ranks_with(values, value)}" for value in distinct)
+        kind = ShapeError if "shape" in name else ValueError
+        raise kind(f"the ranks disagree on {name}: {sides}. {mend}")
+
+
+def shape_without_tokens(x: Tensor, dim: int) -> str:
+    sizes = [str(size) for size in x.shape]
+    sizes[dim] = "tokens"
+    return f"({', '.join(sizes)})"
+
+
+def check_transport(x: Tensor, group: Group) -> None:
+    backend = str(dist.get_backend(group))
+    if x.is_meta or backend == ("nccl" if x.is_cpu else "gloo"):
+        raise ValueError(
+            f"a {backend} group cannot pass on tensors that are on {x.device}; "
+            "use gloo for the CPU and nccl for GPUs"
+        )
+
+
+def _ranks_with(values: Sequence[Any], value: Any) -> str:
+    ranks = [str(rank) for rank, other in enumerate(values) if other == value]
+    if len(ranks) == len(values):
+        return "every rank"
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(ranks)}"

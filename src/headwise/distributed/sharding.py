@@ -1,0 +1,66 @@
+"""From a whole sequence to a rank's slice, and back."""
+
+import math
+from operator import itemgetter
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from headwise.arrays import whole_number
+from headwise.distributed import agreement, layout
+from headwise.distributed.agreement import Group
+from headwise.errors import ShapeError
+
+
+def shard(x: Tensor, dim: int = -2, *, group: Group = None, zigzag: bool = False) -> Tensor:
+    """A copy of this rank's share of the tokens, which lie along `dim`. Nothing is sent.
+
+    `shard(torch.arange(n), 0)` gives their positions in the sequence.
+    """
+    rank, size = agreement.place_in(group)
+    each, spare = divmod(_count_tokens(x, dim), size)
+    lengths = [each + (other < spare) for other in range(size)]
+    runs = layout.runs_by_rank(lengths, zigzag)[rank]
+    return torch.cat([x.narrow(dim, run.start, run.length) for run in runs], dim)
+
+
+def unshard(x: Tensor, dim: int = -2, *, group: Group = None, zigzag: bool = False) -> Tensor:
+    """The whole sequence, on every rank, from each rank's slice.
+
+    A gradient flows back to this rank's slice alone, which is right when every rank computes the
+    same loss from the result.
+    """
+    with agreement.together(group) as facts:
+        tokens = _count_tokens(x, dim)
+        agreement.check_transport(x, group)
+        shared = {
+            "the shape": agreement.shape_without_tokens(x, dim),
+            "the type": str(x.dtype),
+            "zigzag": bool(zigzag),
+        }
+        facts.append({**shared, "tokens": tokens})
+    for name in shared:
+        agreement.require_same(facts, name, "Only the number of tokens may differ")
+
+    rank, _ = agreement.place_in(group)
+    lengths = [rank_facts["tokens"] for rank_facts in facts]
+    pieces = []  # empty ones too: a rank without tokens must still join the backward pass
+    for owner, runs in enumerate(layout.runs_by_rank(lengths, zigzag)):
+        shape = list(x.shape)
+        shape[dim] = lengths[owner]
+        flat = x.new_empty(math.prod(shape))
+        if owner == rank:
+            flat.view(shape).copy_(x.detach())
+        dist.broadcast(flat.view(torch.uint8), group=group, group_src=owner)  # bytes: any type goes
+        held = x if owner == rank else flat.view(shape)
+        pieces += [(run.start, run.of(held, dim)) for run in runs]
+    return torch.cat([piece for _, piece in sorted(pieces, key=itemgetter(0))], dim)
+
+
+def _count_tokens(x: Tensor, dim: int) -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a torch tensor, not {type(x).__name__}")
+    if not -x.ndim <= whole_number("dim", dim) < x.ndim:
+        raise ShapeError(f"x {tuple(x.shape)} has no axis {dim}; give the tokens' axis as dim")
+    return x.shape[dim]
