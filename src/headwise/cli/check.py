@@ -59,7 +59,8 @@ def _load(target: str) -> Callable[..., Any]:
     try:
         names = runpy.run_path(file, run_name=_MODULE)
     except (Exception, SystemExit) as error:
-        raise ValueError(f"{file} cannot be run: {learner.describe(error)}") from None
+        mend = "; save it as UTF-8" if "null bytes" in str(error) else ""
+        raise ValueError(f"{file} cannot be run: {learner.describe(error)}{mend}") from None
     if not callable(names.get(name)):
         own = [
             n for n, x in names.items() if callable(x) and getattr(x, "__module__", "") == _MODULE

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from headwise.cli import console
+from headwise.spans import MAX_TOKENS
 from headwise.tracing import following, narration, questions, untrained
 from headwise.tracing.screen import Screen
 from headwise.tracing.setting import Setting
@@ -16,7 +17,14 @@ DEFAULT_TOKENS = 5
 
 
 def _size(meaning: str, least: int = 1) -> Any:
-    return typer.Option(min=least, metavar="N", help=meaning, show_default=False)
+    def within_bounds(value: int | None) -> int | None:
+        if value is not None and value < least:
+            raise typer.BadParameter(f"it must be at least {least}")
+        if value is not None and value > MAX_TOKENS:
+            raise typer.BadParameter(f"it is over the limit of {MAX_TOKENS:,}")
+        return value
+
+    return typer.Option(metavar="N", help=meaning, show_default=False, callback=within_bounds)
 
 
 def _text(metavar: str, meaning: str) -> Any:

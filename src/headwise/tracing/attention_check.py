@@ -137,7 +137,10 @@ def _diagnose(kind: str, readings: list[list[Attempt]]) -> tuple[tuple[str, ...]
 def _candidates(kind: str, attempts: list[Attempt], count: int) -> Iterator[tuple[Variant, ...]]:
     masked = any(attempt.exercise.mask_kind in ("random", "causal") for attempt in attempts)
     for variants in combinations(mistakes.variants(kind, masked), count):
-        if len({variant.stage for variant in variants}) == count:
+        stages = {variant.stage for variant in variants}
+        # Along another axis, a sound mask of -1e9 can act just like an unsound one.
+        ambiguous = "softmax" in stages and stages & {"visible", "weigh"}
+        if len(stages) == count and not ambiguous:
             yield variants
 
 

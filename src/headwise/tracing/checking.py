@@ -37,7 +37,7 @@ def check(fn: Callable[..., Any], kind: str | None = None, *, library: str | Non
     kind = kind or _kind_of(learner)
     examine = reshape_check.examine if kind in ("split", "merge") else attention_check.examine
     report = examine(learner, kind)
-    if library is None and _never_ran(report) and "torch" in sys.modules:
+    if library is None and _never_ran(report) and sys.modules.get("torch"):
         on_tensors = examine(Learner(fn, "torch"), kind)
         if not _never_ran(on_tensors) or learner.mentions_torch():
             return on_tensors

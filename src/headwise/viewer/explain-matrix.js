@@ -101,7 +101,8 @@ class Matrix {
         const value = this.value(row, column), span = element("span", {}, written(value));
         if (Number.isFinite(value)) {
           const size = Math.abs(value);
-          if (size < 1e4) span.textContent = value.toFixed(size < 10 ? 2 : size < 100 ? 1 : 0);
+          const decimals = size < 10 ? 2 : size < 100 ? 1 : 0;
+          if (size < 1e4) span.textContent = (size < 0.005 ? 0 : value).toFixed(decimals);
           span.style.color = inkOn(this.colour(value));
         }
         grid.append(span);

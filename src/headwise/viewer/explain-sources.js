@@ -30,6 +30,7 @@ const wholeRow = (name, head, i) => region(name, head, [i, i + 1], [0, width(nam
 const wholeColumn = (name, head, j) => region(name, head, [0, height(name)], [j, j + 1]);
 const keyHead = (head) => Math.floor(head / trace.layer.group);
 const at = (...place) => written(valueAt(...place));
+const times = (...factors) => factors.map((f) => (f.startsWith("-") ? `(${f})` : f)).join("×");
 
 function series(length, term) {
   const terms = Array.from({ length: Math.min(length, MAX_TERMS) }, (_, t) => term(t));
@@ -58,7 +59,7 @@ const SOURCES = {
 
   project({ inputs: [x, w, bias] }, _, i, j) {
     const regions = [wholeRow(x, null, i), wholeColumn(w, null, j)];
-    let text = series(width(x), (t) => `${at(x, null, i, t)}×${at(w, null, t, j)}`);
+    let text = series(width(x), (t) => times(at(x, null, i, t), at(w, null, t, j)));
     if (bias) {
       regions.push(cell(bias, null, 0, j));
       text += ` + ${at(bias, null, 0, j)}`;
@@ -92,10 +93,10 @@ const SOURCES = {
 
   scores: ({ inputs: [q, k] }, head, i, j) => ({
     regions: [wholeRow(q, head, i), wholeRow(k, keyHead(head), j)],
-    text: series(width(q), (t) => `${at(q, head, i, t)}×${at(k, keyHead(head), j, t)}`),
+    text: series(width(q), (t) => times(at(q, head, i, t), at(k, keyHead(head), j, t))),
   }),
 
-  scaled: sameCell(([score]) => `${score}×${written(trace.layer.scale)}`),
+  scaled: sameCell(([score]) => times(score, written(trace.layer.scale))),
   capped: sameCell(([score]) => `${trace.layer.softcap}×tanh(${score} / ${trace.layer.softcap})`),
   biased: sameCell(([score, bias]) => `${score} + ${bias}`),
   masked: sameCell(([score], value) => `${score}, ${value === -Infinity ? "hidden" : "visible"}`),
@@ -110,6 +111,6 @@ const SOURCES = {
 
   mix: ({ inputs: [weights, v] }, head, i, j) => ({
     regions: [wholeRow(weights, head, i), wholeColumn(v, keyHead(head), j)],
-    text: series(width(weights), (t) => `${at(weights, head, i, t)}×${at(v, keyHead(head), t, j)}`),
+    text: series(width(weights), (t) => times(at(weights, head, i, t), at(v, keyHead(head), t, j))),
   }),
 };
