@@ -364,6 +364,23 @@ def test_inductor_with_checkpointed_dropout():
     assert not torch.equal(dropped, compiled(q, v))
 
 
+def test_compiled_autograd_takes_over_a_plain_forward():
+    x = doubles(2, 5, 4)
+    total = loss(attention(x, x, x, mask=CAUSAL))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: total.backward(), backend="eager")()
+    assert_close(x.grad, torch.autograd.grad(loss(reference(x, x, x, mask=CAUSAL)), x)[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_jit_trace_records_the_call_and_not_its_result():
+    traced, x = (
+        torch.jit.trace(lambda x: attention(x, x, x, mask=CAUSAL), doubles(5, 4)),
+        doubles(9, 4),
+    )
+    assert_close(traced(x), reference(x, x, x, mask=CAUSAL))
+
+
 class Attending(torch.nn.Module):
     def forward(self, x):
         return attention(x, x, x, mask=masks.window(2, 0), scale=x.shape[-1] ** -0.5, offset=0)

@@ -44,10 +44,10 @@ class _Attention(torch.autograd.Function):
 
 def _is_watched(d_out: Tensor, d_lse: Tensor | None) -> bool:
     """Whether backward is itself differentiated, mapped or traced, although forward was not."""
-    mapped = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes them
-    if mapped(d_out) or (d_lse is not None and mapped(d_lse)):
+    if torch.is_grad_enabled() or ops.are_needed(d_out, d_lse):
         return True
-    return torch.is_grad_enabled() or ops.are_needed(d_out, d_lse)
+    mapped = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes them
+    return mapped(d_out) or (d_lse is not None and mapped(d_lse))
 
 
 def _callers_tensors(mask: Any) -> list[Tensor]:

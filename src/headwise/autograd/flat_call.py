@@ -13,11 +13,10 @@ from headwise import arrays, backends, masks, problem, spans
 from headwise.problem import Options
 from headwise.spans import Rule
 
-# `tensors` holds no None. Declared as Tensor[], it would bar jacobian(vectorize=True).
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? offset, "
     "Tensor? seed, float? scale, float? softcap, float dropout, str backend, str outline, "
-    "SymInt[] numbers, Tensor?[] tensors"
+    "SymInt[] numbers, Tensor[] tensors"
 )
 N_TENSORS = 8  # q to seed
 _TRACED = Tensor, torch.SymInt

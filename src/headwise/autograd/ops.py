@@ -15,7 +15,11 @@ from headwise.problem import Options
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _N_SINGLE = len(FlatCall._fields) - 2  # the arguments before the two lists
-_UPSTREAM = "Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool with_bias"
+# `tensors` holds no None, but jacobian(vectorize=True) maps no op that declares a Tensor[].
+_BACKWARD_SCHEMA = (
+    "Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool with_bias, "
+    + SCHEMA.replace("Tensor[]", "Tensor?[]")
+)
 
 
 def are_needed(first: Tensor, *others: Any) -> bool:
@@ -51,7 +55,7 @@ def attention(
 
 def backward(*arguments: Any) -> Sequence[Tensor]:
     """`gradients.backward`, where torch can see it."""
-    return _Gradients.apply(*arguments[:5], *_spread(flatten(*arguments[5:])))
+    return _backward(arguments[:5], _spread(flatten(*arguments[5:])))
 
 
 def wanted(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
@@ -84,7 +88,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 @torch.library.custom_op(
     "headwise::attention_backward",
     mutates_args=(),
-    schema=f"({_UPSTREAM}, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    schema=f"({_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def _backward_op(*arguments: Any) -> tuple[Tensor, ...]:
     """The gradients of q, k, v, bias and sinks. An empty tensor stands for none."""
@@ -134,7 +138,13 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _d_stats: Any) -> tuple[Any, ...]:
     out, stats, *tensors = ctx.saved_tensors
     spread = *tensors[:N_TENSORS], *ctx.settings, *tensors[N_TENSORS:]
-    return wanted(ctx, _Gradients.apply(out, stats, d_out, d_lse, ctx.needs_input_grad[3], *spread))
+    return wanted(ctx, _backward((out, stats, d_out, d_lse, ctx.needs_input_grad[3]), spread))
+
+
+def _backward(upstream: Sequence[Any], spread: Sequence[Any]) -> Sequence[Tensor]:
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot trace _Gradients
+        return _backward_op(*upstream, *_gathered(spread))
+    return _Gradients.apply(*upstream, *spread)
 
 
 def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
