@@ -2,6 +2,7 @@
 
 operands.py        a Problem as kernel arguments, and how kernels address them
 scores.py          the one score tile: mask, softcap, bias, ALiBi, dropout
+sums.py            products of tiles, and accurate running sums
 runs.py            which tiles are empty, full or partial
 forward_pass.py    the output, with the keys split over programs when queries are few
 backward_pass.py   the gradients

@@ -27,14 +27,13 @@ from headwise.gpu.operands import (
 from headwise.gpu.runs import count_runs, count_tiles, key_run, nth_tile, planned_run, query_run
 from headwise.gpu.scores import (
     LOG2_E,
-    add_product,
     any_along,
     finite_top,
     kept,
-    pair_products,
     score,
     visible,
 )
+from headwise.gpu.sums import add, add_product, pair_products, start_sum
 from headwise.problem import Problem
 
 
@@ -173,7 +172,7 @@ def _differentiate(
     weights = tl.exp2(tl.fma(logits - rows[0], LOG2_E, rows[1]))
     survivors = weights
     if call.dropout is not None:
-        keep = kept(call, at)
+        keep = kept(call.dropout, call, at)
         survivors = tl.where(keep, weights, 0.0)
         d_weights = tl.where(keep, d_weights * call.dropout.gain, 0.0)
     d_logits = weights * (d_weights - delta)
@@ -209,7 +208,7 @@ def _query_gradients(
         delta -= tl.load(d_lse + own_rows, queries < call.n_q, 0.0)
     tl.store(upstream.rows.delta + own_rows, delta, queries < call.n_q)
 
-    total = tl.full([QUERIES, call.q.lanes], 0, tl.float32)
+    total = start_sum(tl.full([QUERIES, call.q.lanes], 0, tl.float32))
     sees = tl.full([QUERIES], 0, tl.int1)
     for index in range(count_runs(plan, call, entry, head, tile)):
         if plan is None:
@@ -233,7 +232,7 @@ def _query_gradients(
                     sees = sees | any_along(shown, 1)
                 total = add_product(total, d_scores, k)
 
-    total = tl.where(sees[:, None], total * call.scale, 0.0)
+    total = tl.where(sees[:, None], total.rounded * call.scale, 0.0)
     store_vectors(dq, locate(dq, call, entry, head), queries, call.n_q, total)
 
 
@@ -255,8 +254,8 @@ def _key_gradients(
     k = load_vectors(call.k, locate(call.k, call, entry, key_head), keys, call.n_k)
     v = load_vectors(call.v, locate(call.v, call, entry, key_head), keys, call.n_k)
 
-    k_total = tl.full([KEYS, call.k.lanes], 0, tl.float32)
-    v_total = tl.full([KEYS, call.v.lanes], 0, tl.float32)
+    k_total = start_sum(tl.full([KEYS, call.k.lanes], 0, tl.float32))
+    v_total = start_sum(tl.full([KEYS, call.v.lanes], 0, tl.float32))
     seen = tl.full([KEYS], 0, tl.int1)
     for member in range(call.group):
         head = key_head * call.group + member
@@ -288,10 +287,10 @@ def _key_gradients(
                     v_total = add_product(v_total, weights, d_out)
                     k_total = add_product(k_total, d_scores, q)
 
+    k_total = tl.where(seen[:, None], k_total.rounded * call.scale, 0.0)
+    v_total = tl.where(seen[:, None], v_total.rounded, 0.0)
     if call.dropout is not None:
         v_total *= call.dropout.gain
-    k_total = tl.where(seen[:, None], k_total * call.scale, 0.0)
-    v_total = tl.where(seen[:, None], v_total, 0.0)
     store_vectors(dk, locate(dk, call, entry, key_head), keys, call.n_k, k_total)
     store_vectors(dv, locate(dv, call, entry, key_head), keys, call.n_k, v_total)
 
@@ -314,7 +313,7 @@ def _bias_gradients(
     matrix, query_tile, key_tile = find_program(
         1 if SUM_KEYS else key_tiles, 1 if SUM_QUERIES else query_tiles
     )
-    total = tl.full([QUERIES, KEYS], 0, tl.float32)
+    total = start_sum(tl.full([QUERIES, KEYS], 0, tl.float32))
     for step in range(steps):
         stream = matrix if SUM_QUERIES or SUM_KEYS else tl.load(sharers + matrix * steps + step)
         entry, head = stream // call.heads, stream % call.heads
@@ -333,9 +332,9 @@ def _bias_gradients(
             rows, delta = _load_rows(call, upstream, at), _load_delta(call, upstream, at)
             products, d_weights = pair_products(q, k), pair_products(d_out, v)
             d_logits = _differentiate(call, at, rows, delta, products, d_weights)[1]
-            total += tl.where(shown, d_logits, 0.0)
+            total = add(total, tl.where(shown, d_logits, 0.0))
 
-    matrix = matrix.to(tl.int64)
+    matrix, total = matrix.to(tl.int64), total.rounded
     own_queries = query_tile * QUERIES + tl.arange(0, QUERIES)
     own_keys = key_tile * KEYS + tl.arange(0, KEYS)
     if SUM_QUERIES:

@@ -28,14 +28,13 @@ from headwise.gpu.runs import count_runs, count_tiles, key_run, nth_tile, planne
 from headwise.gpu.scores import (
     HIDDEN,
     LOG2_E,
-    add_product,
     any_along,
     finite_top,
     kept,
-    pair_products,
     score,
     visible,
 )
+from headwise.gpu.sums import add, add_product, pair_products, scaled, start_sum
 from headwise.problem import Problem
 
 FEW_QUERIES = 16
@@ -79,7 +78,7 @@ def forward(
     if stats.numel():
         size = tiles.choose("forward", problem, chip)
         if decoding:
-            size = size._replace(queries=min(size.queries, tiles.padded(rows), 32), warps=4)
+            size = tiles.for_decoding(size, rows)
         tiles.fit(run, size)
     return out, stats if with_stats else None
 
@@ -118,8 +117,8 @@ def _attend(
     k_start, v_start = locate(call.k, call, entry, key_head), locate(call.v, call, entry, key_head)
 
     top = tl.full([QUERIES], HIDDEN, tl.float32)
-    total = tl.full([QUERIES], 0, tl.float32)
-    weighted = tl.full([QUERIES, call.v.lanes], 0, tl.float32)
+    total = start_sum(tl.full([QUERIES], 0, tl.float32))
+    weighted = start_sum(tl.full([QUERIES, call.v.lanes], 0, tl.float32))
     for index in range(count_runs(plan, call, entry, head, tile)):
         if plan is None:
             run = key_run(call, entry, queries, KEYS)
@@ -145,24 +144,30 @@ def _attend(
                 # Subtract first: a bias of finfo.min times log2(e) would overflow.
                 powers = tl.exp2((logits - shift[:, None]) * LOG2_E)
                 shrink = tl.exp2((top - shift) * LOG2_E)
-                top, total = new_top, total * shrink + tl.sum(powers, 1)
+                top, total = new_top, add(scaled(total, shrink), tl.sum(powers, 1))
                 if call.dropout is not None:
-                    powers = tl.where(kept(call, at), powers, 0.0)
-                weighted = add_product(weighted * shrink[:, None], powers, v)
+                    powers = tl.where(kept(call.dropout, call, at), powers, 0.0)
+                weighted = add_product(scaled(weighted, shrink[:, None]), powers, v)
 
+    weighted, top, total = weighted.rounded, top[:, None], total.rounded[:, None]
     if SPLIT:
         slots = queries * splits + part % splits
         store_vectors(out, locate(out, call, entry, head), slots, call.n_q * splits, weighted)
         pairs = stats + 2 * (row_index(call, entry, head, queries) * splits + part % splits)
-        tl.store(pairs, top[:, None], queries < call.n_q)
-        tl.store(pairs + 1, total[:, None], queries < call.n_q)
+        tl.store(pairs, top, queries < call.n_q)
+        tl.store(pairs + 1, total, queries < call.n_q)
     else:
-        _finish(call, out, stats, entry, head, queries, weighted, top[:, None], total[:, None])
+        _finish(call, out, stats, entry, head, queries, weighted, top, total)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge_splits(
-    call: Call, parts: Vectors, part_stats: tl.tensor, out: Vectors, stats: tl.tensor, splits: tl.tensor
+    call: Call,
+    parts: Vectors,
+    part_stats: tl.tensor,
+    out: Vectors,
+    stats: tl.tensor,
+    splits: tl.tensor,
 ) -> None:
     entry, head, query = find_program(call.n_q, call.heads)
     split = tl.arange(0, MAX_SPLITS)[:, None]

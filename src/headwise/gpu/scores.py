@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from headwise import dropout
-from headwise.gpu.operands import Call, Place, Term, read, unpack_word
+from headwise.gpu.operands import Call, Dropout, Place, Term, read, unpack_word
+from headwise.gpu.sums import LARGEST
 
 HIDDEN = tl.constexpr(-math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))
-LARGEST = tl.constexpr((2 - 2**-23) * 2**127)
 
 GOLDEN = tl.constexpr(dropout.GOLDEN)
 MULTIPLIER_0, MULTIPLIER_1 = map(tl.constexpr, dropout.MULTIPLIERS)
@@ -93,15 +93,15 @@ def finite_top(top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(call: Call, at: Place) -> tl.tensor:
+def kept(pattern: Dropout, call: Call, at: Place) -> tl.tensor:
     """The pattern that headwise/dropout.py defines."""
     stream = tl.cast(at.entry * call.heads + at.head, tl.uint32)
-    query = at.queries.to(tl.uint32) + unpack_word(call.dropout.first_query)
-    key = at.keys.to(tl.uint32) + unpack_word(call.dropout.first_key)
-    flip = _mix(_mix(stream + unpack_word(call.dropout.first_word)) + query)
-    shift = _mix(_mix(query + unpack_word(call.dropout.second_word)) + stream)
+    query = at.queries.to(tl.uint32) + unpack_word(pattern.first_query)
+    key = at.keys.to(tl.uint32) + unpack_word(pattern.first_key)
+    flip = _mix(_mix(stream + unpack_word(pattern.first_word)) + query)
+    shift = _mix(_mix(query + unpack_word(pattern.second_word)) + stream)
     bits = _mix((flip ^ _mix(key + GOLDEN)) + shift)
-    return (bits >> 8).to(tl.int32) >= call.dropout.threshold
+    return (bits >> 8).to(tl.int32) >= pattern.threshold
 
 
 @triton.jit
@@ -109,20 +109,3 @@ def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> SHIFT_0)) * MULTIPLIER_0
     x = (x ^ (x >> SHIFT_1)) * MULTIPLIER_1
     return x ^ (x >> SHIFT_2)
-
-
-@triton.jit
-def pair_products(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a @ b.T. Left to itself, tl.dot would round float32 operands to TF32."""
-    return tl.dot(a, tl.trans(b), input_precision="ieee")
-
-
-@triton.jit
-def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """total + a @ b, with `a` rounded to the type of `b`."""
-    if b.dtype == tl.float32:
-        # Each tile is summed from zero, or long rows lose digits. Triton would undo a plain +.
-        total = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
-    else:
-        total = tl.dot(a.to(b.dtype), b, total)
-    return total

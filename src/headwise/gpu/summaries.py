@@ -11,7 +11,8 @@ from headwise import spans
 from headwise.arrays import Space
 from headwise.gpu import device, operands, tiles
 from headwise.gpu.operands import Call, Place, find_program, load_vectors, locate
-from headwise.gpu.scores import HIDDEN, pair_products, score, visible
+from headwise.gpu.scores import HIDDEN, score, visible
+from headwise.gpu.sums import pair_products
 from headwise.problem import Problem
 from headwise.summary import Request, Summary
 

@@ -29,16 +29,16 @@ class Tiles(NamedTuple):
 
 # For each kernel, at head sizes up to 64, 128 and 256.
 _AMPERE = {
-    "forward": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2)),
-    "queries": (Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3), Tiles(32, 32, 8, 2)),
-    "keys": (Tiles(32, 128, 8, 3), Tiles(32, 64, 8, 2), Tiles(32, 32, 8, 2)),
+    "forward": (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2)),
+    "queries": (Tiles(64, 32, 4, 3), Tiles(128, 32, 8, 3), Tiles(32, 32, 8, 2)),
+    "keys": (Tiles(32, 64, 4, 3), Tiles(32, 64, 8, 2), Tiles(32, 32, 8, 2)),
     "scores": (Tiles(64, 64, 8, 1), Tiles(64, 64, 8, 1), Tiles(32, 32, 8, 1)),
 }
 _HOPPER = {
-    **_AMPERE,
-    "forward": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 2)),
-    "queries": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2)),
-    "keys": (Tiles(64, 128, 8, 3), Tiles(32, 128, 8, 3), Tiles(32, 64, 8, 2)),
+    "forward": (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 2)),
+    "queries": (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(32, 32, 8, 2)),
+    "keys": (Tiles(32, 64, 4, 3), Tiles(32, 128, 8, 3), Tiles(32, 32, 8, 2)),
+    "scores": _AMPERE["scores"],
 }
 # Exact float32 products do not use the matrix units, and hold their operands in registers.
 _FLOAT32 = Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1)
@@ -50,9 +50,24 @@ def padded(size: int) -> int:
 
 def choose(kernel: str, problem: Problem, chip: Chip) -> Tiles:
     head_size = max(problem.sizes.d_k, problem.sizes.d_v)
-    table = _HOPPER if chip.capability == 90 else _AMPERE
-    by_size = _FLOAT32 if problem.q.itemsize == 4 else table[kernel]
-    return by_size[(head_size > 64) + (head_size > 128)]
+    column = (head_size > 64) + (head_size > 128)
+    if problem.q.itemsize == 4:
+        return _FLOAT32[column]
+    tiles = (_HOPPER if chip.capability == 90 else _AMPERE)[kernel][column]
+    if problem.bias is None and problem.alibi is None and not (problem.softcap or problem.dropout):
+        return tiles
+    # Each of those takes registers for every score, so the steps of the walk are shorter.
+    if kernel == "keys":
+        return tiles._replace(queries=_halved(tiles.queries))
+    return tiles._replace(keys=_halved(tiles.keys))
+
+
+def for_decoding(tiles: Tiles, rows: int) -> Tiles:
+    return Tiles(min(tiles.queries, padded(rows), 32), min(tiles.keys, 64), 4, tiles.stages)
+
+
+def _halved(size: int) -> int:
+    return max(SMALLEST, size // 2)
 
 
 def fit(run: Callable[[Tiles], None], tiles: Tiles) -> None:
@@ -60,8 +75,7 @@ def fit(run: Callable[[Tiles], None], tiles: Tiles) -> None:
 
     How much they need depends on the mask and the options, and is known only once compiled.
     """
-    halved = max(SMALLEST, tiles.queries // 2), max(SMALLEST, tiles.keys // 2)
-    for choice in tiles, Tiles(*halved, 4, 2):
+    for choice in tiles, Tiles(_halved(tiles.queries), _halved(tiles.keys), 4, 2):
         try:
             return run(choice)
         except triton.OutOfResources:
