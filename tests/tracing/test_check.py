@@ -264,6 +264,7 @@ def merge_folded(x, n_heads, transpose=(0, 2, 1, 3)):
         (None, split, None),
         (None, split_folded, None),
         (None, merge_folded, None),
+        ("split", lambda n_heads, d_head: lambda x: split_folded(x, n_heads, d_head), None),
         ("split", lambda x, h: x.unflatten(-1, (h, -1)).transpose(1, 2), None),
         ("merge", lambda x: x.transpose(0, 2, 1, 3).reshape(len(x), x.shape[2], -1), None),
         ("split", lambda x, h: x.reshape(len(x), h, x.shape[1], -1), "split_without_transpose"),

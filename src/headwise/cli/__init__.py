@@ -1,12 +1,11 @@
 """The `headwise` command. Each subcommand has a file of its own."""
 
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import headwise
+from headwise.cli import check, doctor, explain, survey
 from headwise.cli.console import short_errors
 
 __all__ = ["app", "main"]
@@ -18,9 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in "explain", "check", "survey", "doctor":
-    if find_spec(f"headwise.cli.{_name}"):
-        app.command()(short_errors()(getattr(import_module(f"headwise.cli.{_name}"), _name)))
+for _command in explain.explain, check.check, survey.survey, doctor.doctor:
+    app.command()(short_errors()(_command))
 
 
 def _show_version(wanted: bool) -> None:

@@ -187,12 +187,12 @@ def _adjustments(seen: _Observer, shape: tuple[int, ...]) -> Iterator[tuple[Adju
     if all(getattr(getattr(norm, "weight", None), "shape", None) == shape[-1:] for norm in norms):
         normed = (Adjustment("normed", *map(_applying, norms)),)
     # A lone token is turned by an angle of 0, and should still be shown its rotation.
-    for rotation in _rotations(*seen.angles, shape) if seen.angles else ():
+    for rotation in _rotations(shape, *seen.angles) if seen.angles else ():
         yield (*normed, Adjustment("rotated", rotation, rotation))
     yield normed
 
 
-def _rotations(cos: np.ndarray, sin: np.ndarray, shape: tuple[int, ...]) -> Iterator[Rotation]:
+def _rotations(shape: tuple[int, ...], cos: np.ndarray, sin: np.ndarray) -> Iterator[Rotation]:
     """Pairs are a head's two halves, or neighbours. Only the start of a head may be turned."""
     n, d = shape[-2:]
     for pairs in (cos.shape[1] // 2, cos.shape[1]) if len(cos) == n else ():

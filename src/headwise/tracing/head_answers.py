@@ -27,7 +27,7 @@ def _one_product(x: np.ndarray, w: np.ndarray, heads: int) -> np.ndarray:
 
 def _copies(x: np.ndarray, w: np.ndarray, heads: int) -> np.ndarray:
     shape = (*x.shape[:-1], heads, x.shape[-1])
-    check_dense("a copy of the input for each head", shape, 8, DENSE_LIMIT, "Choose less.")
+    check_dense("a copy of the input for each head", shape, 8, DENSE_LIMIT, "Use fewer tokens.")
     copies = np.repeat(x[..., None, :], heads, -2)  # (..., n, heads, d_model)
     return copies.swapaxes(-3, -2) @ split_heads(w, heads)
 
@@ -148,7 +148,7 @@ def _head_counts(record: Record) -> list[int]:
 
 def _compare_sizes(screen: Screen, record: Record, choices: list[tuple[int, int]]) -> None:
     setting, p = record.setting, record.setting.p
-    rows, layers = [("heads", "d_head", "d_model", "W_q", "parameters", "multiply-adds", "")], []
+    rows, layers = [["heads", "d_head", "d_model", "W_q", "parameters", "multiply-adds", ""]], []
     for heads, d_head in choices:
         inner = heads * d_head
         shapes = [(p.d_model, inner), (p.d_context, inner), (p.d_context, inner), (inner, p.d_out)]
@@ -156,7 +156,7 @@ def _compare_sizes(screen: Screen, record: Record, choices: list[tuple[int, int]
         layers.append({"heads": heads, "d_head": d_head, "d_model": p.d_model, **spent._asdict()})
         own = "<- here" if (heads, d_head) == (p.n_heads, p.d_head) else ""
         sizes = map(str, (heads, d_head, p.d_model, shapes[0]))
-        rows.append((*sizes, f"{spent.parameters:,}", f"{spent.operations:,}", own))  # type: ignore[arg-type]
+        rows.append([*sizes, f"{spent.parameters:,}", f"{spent.operations:,}", own])
     screen.facts["layers"] = layers
     screen.table(rows, ">>>>>><", ["dim"])
     if costs.of_setting(setting).parameters not in [layer["parameters"] for layer in layers]:

@@ -222,7 +222,7 @@ def _shifts(by: int) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
         for fill in False, True, None:
             yield lambda mask, axis=axis, fill=fill: slide(mask, axis, fill)  # type: ignore[misc]
     if by < 0:
-        yield lambda mask: mask & ~np.eye(*mask.shape, dtype=bool)
+        yield lambda mask: mask & (np.eye(*mask.shape) == 0)
 
 
 def _sliced_input(own_rows: bool, own_columns: bool) -> Callable[..., np.ndarray]:

@@ -69,6 +69,10 @@ def _attempt(learner: Learner, kind: str, sizes: Sizes, folded: bool) -> Attempt
     else:
         x = numbered.reshape(shape)
         expected, wrong = merge_heads(x, heads), list(_wrong_merges(x, sizes))
+    if learner.required and _is_count(learner.required[0].name):  # it makes the function of x
+        given = {p.name: _size_called(p.name.lower(), sizes) for p in learner.required}
+        made = Learner(lambda x: learner.fn(*given.values())(x), learner.library)
+        return Attempt({"x": x, **given}, expected, made.call(x), wrong)
     inputs = {"x": x, **_size_arguments(learner, kind, sizes)}
     return Attempt(inputs, expected, learner.call(*inputs.values()), wrong)
 
@@ -78,7 +82,7 @@ def _size_arguments(learner: Learner, kind: str, sizes: Sizes) -> dict[str, int]
     wanted = learner.required[1:]
     if not wanted and (kind == "split" or not learner.required):
         wanted = learner.positional[1:2]
-    wanted += [p for p in learner.positional[len(wanted) + 1 :][:1] if _is_count(p.name)]
+    wanted += [p for p in learner.positional[len(wanted) + 1 :][:1] if p.name.endswith("heads")]
     if not wanted and kind == "split":
         if learner.positional:
             raise ValueError(
@@ -90,7 +94,7 @@ def _size_arguments(learner: Learner, kind: str, sizes: Sizes) -> dict[str, int]
 
 
 def _is_count(name: str) -> bool:
-    return name.lower().endswith("heads")
+    return name.lower() in ("n_heads", "num_heads", "nheads", "n_head", "nhead")
 
 
 def _size_called(name: str, sizes: Sizes) -> int:

@@ -31,7 +31,8 @@ class Tokens(NamedTuple):
         return [*map(str, real[: self.n - self.padding]), *["<pad>"] * self.padding]
 
 
-class Rotation(NamedTuple):
+@dataclass(frozen=True)
+class Rotation:
     """A rotary embedding, which turns each element of a head together with a partner."""
 
     cos: np.ndarray  # (n, d_k)

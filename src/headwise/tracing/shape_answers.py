@@ -73,8 +73,8 @@ def softmax(screen: Screen, record: Record) -> None:
     rows, columns = weights.sum(1), weights.sum(0)
     screen.facts |= {"row_sums": plain_numbers(rows), "column_sums": plain_numbers(columns)}
     summed = np.block([[weights, rows[:, None]], [columns, rows.sum()]])
-    axes = (Axis([*side.labels, "SUM"]) for side in (setting.x, setting.source))
-    screen.blocks(Grid(summed, *axes, "weights, head 0", 0).block(screen.room))  # type: ignore[arg-type]
+    down, across = (Axis([*side.labels, "SUM"]) for side in (setting.x, setting.source))
+    screen.blocks(Grid(summed, down, across, "weights, head 0", 0).block(screen.room))
     screen.say(
         f"weights {weights.shape} @ values {(n_k, d_v)} uses up n_k. Out comes one vector of d_v "
         f"for each query: {(n_q, d_v)}. Texts that write vectors as columns call that "

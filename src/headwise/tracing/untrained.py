@@ -32,7 +32,8 @@ class Sizes(NamedTuple):
     d_out: int | None = None
 
     def settled(self) -> tuple[Any, ...]:
-        heads = self.n_heads or (self.n_kv_heads or 1) * HEADS
+        kv_heads = self.n_kv_heads or 1
+        heads = self.n_heads or (max(kv_heads, HEADS) if self.d_model else kv_heads * HEADS)
         d_model = self.d_model or heads * (self.d_head or (4 if heads == 3 else 3))
         return d_model, heads, *self[2:]
 
@@ -82,8 +83,9 @@ def setting(
     padding = padding_to(pad_to, n)
 
     shapes = projection_shapes(*sizes.settled())
+    mend = "Choose smaller sizes."
     for part, shape in zip("qkvo", shapes, strict=True):
-        check_dense(f"four matrices like W_{part}", shape, 8 * 4, DENSE_LIMIT, "Choose less.")
+        check_dense(f"four matrices like W_{part}", shape, 8 * 4, DENSE_LIMIT, mend)
     d_model, heads = sizes.settled()[:2]
     n_k = len(context_words) or n + padding
     refuse_too_large(lead, heads, n + padding, n_k, max(map(max, shapes)))

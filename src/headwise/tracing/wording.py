@@ -153,10 +153,10 @@ def _projection(name: str, before: str, p: Projections) -> tuple[str, str]:
     plural, role = _ROLES[part]
     sentence = f"The {plural}: {role}."
     if part == "q":
-        owned = [f"{h * p.d_head}:{(h + 1) * p.d_head}" for h in range(min(p.n_heads, 4))]
+        columns = [f"{h * p.d_head}:{(h + 1) * p.d_head}" for h in range(min(p.n_heads, 4))]
         sentence += (
             " Every head reads the whole of x, through its own columns of W_q: "
-            f"{', '.join(owned)}{' and so on' * (p.n_heads > 4)}."
+            f"{', '.join(columns)}{' and so on' * (p.n_heads > 4)}."
         )
     return formula, sentence
 

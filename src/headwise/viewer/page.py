@@ -59,10 +59,12 @@ def to_json(data: Any) -> str:
 
 def in_notebook(page: str, title: str, height: int = 720) -> str:
     """The page in a sandboxed frame, for `_repr_html_`: it and the notebook cannot touch."""
-    return (
+    frame = (
         f'<iframe title="{html.escape(title)}" sandbox="allow-scripts allow-downloads" '
         f'style="width:100%;height:{height}px;border:0" srcdoc="{html.escape(page)}"></iframe>'
     )
+    # In ASCII, since the script runs only if it arrives exactly as its digest was taken.
+    return frame.encode("ascii", "xmlcharrefreplace").decode()
 
 
 def _pack(value: Any) -> Any:
