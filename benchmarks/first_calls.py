@@ -34,12 +34,12 @@ def first_call(kernel: str) -> float:
 
 
 def compilations_for_new_calls() -> int:
-    """How many calls with another shape, stride, mask or option make Numba compile."""
+    """How many more kernels are needed for other shapes, strides, masks and options."""
     import numpy as np
-    from numba.core import event
 
     import headwise
     from headwise import masks
+    from headwise.cpu import store
 
     rng = np.random.default_rng(0)
     first = rng.standard_normal((1, 4, 256, 64), np.float32)
@@ -54,11 +54,7 @@ def compilations_for_new_calls() -> int:
         {"softcap": 5.0, "alibi": np.ones(3), "sinks": np.ones(3), "return_lse": True},
         {"dropout": 0.1, "scale": 0.3},
     ]
-    # Numba takes this lock to compile a function, and also to load one from its cache.
-    with event.install_recorder("numba:compiler_lock") as recorder:
-        compiling = 0
-        for options in calls:
-            before = len(recorder.buffer)
-            headwise.attention(x, x, x, **options)
-            compiling += len(recorder.buffer) > before
-    return compiling
+    before = len(store._loaded)
+    for options in calls:
+        headwise.attention(x, x, x, **options)
+    return len(store._loaded) - before

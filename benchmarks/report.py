@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from benchmarks import sweep
-from benchmarks.jobs import Record
+from benchmarks.jobs import FULL_PAIRS, Record
 from benchmarks.kernels import PEERS
 from benchmarks.processes import ROOT
 from benchmarks.results import Sections
@@ -44,6 +44,8 @@ def tables(sections: Sections) -> dict[str, str]:
         "sweep": _sweep,
         "startup": _costs,
         "memory": _costs,
+        "seeing": _costs,
+        "ring": _ring,
     }
     written = {"machine": _machines(sections) or "Not measured."}
     for name, write in writers.items():
@@ -116,6 +118,11 @@ def _verdict(target: str, met: bool) -> str:
     return f"{target}, {'met' if met else 'missed'}"
 
 
+def _against_target(record: Record) -> str:
+    target = record["target"]
+    return _verdict(f"{target:g}", record["ratio"] >= target) if target else ""
+
+
 def _machines(sections: Sections) -> str:
     measured: dict[str, list[str]] = {}
     for name, section in sections.items():
@@ -124,6 +131,9 @@ def _machines(sections: Sections) -> str:
         text = f"{s['cpu']}, {s['instruction_set']} kernels, {s['threads']} threads; {versions}."
         if s["shrink"] != 1:
             text += f" **Lengths were divided by {s['shrink']}, so the targets do not apply.**"
+        fewest = min((r.get("pairs", FULL_PAIRS) for r in section["records"]), default=FULL_PAIRS)
+        if fewest < FULL_PAIRS:
+            text += f" Only {fewest} pairs."
         measured.setdefault(text, []).append(name)
     if len(measured) == 1:
         return next(iter(measured))
@@ -131,13 +141,10 @@ def _machines(sections: Sections) -> str:
 
 
 def _speedups(records: Records, inputs: str = SHAPE, target: str = "Target") -> str:
-    def verdict(r: Record) -> str:
-        return _verdict(f"{r['target']:g}", r["ratio"] >= r["target"]) if r["target"] else ""
-
     return _table(
         ["Row", inputs, "headwise", "SDPA", "Ratio", "Range", target],
         [
-            [_name(r["row"]), r["inputs"], *_times(r), _ratio(r), _range(r), verdict(r)]
+            [_name(r["row"]), r["inputs"], *_times(r), _ratio(r), _range(r), _against_target(r)]
             for r in records
         ],
     )
@@ -220,10 +227,31 @@ def _schedule(records: Records) -> str:
 
 def _costs(records: Records) -> str:
     def line(r: Record) -> list[str]:
-        verdict = _verdict(f"at most {r['at_most']:g}", r["value"] <= r["at_most"])
-        return [r["inputs"], f"{r['value']:.3g} {r['unit']}", verdict]
+        most, measured = r.get("at_most"), f"{r['value']:.3g} {r['unit']}"
+        verdict = "" if most is None else _verdict(f"at most {most:g}", r["value"] <= most)
+        return [r["inputs"], measured, verdict]
 
-    return _table(["What", "Measured", "Target"], map(line, records))
+    files = [
+        {"inputs": "The explorer's file", "value": r["megabytes"], "unit": "MB"}
+        | {"at_most": r["megabytes_at_most"]}
+        for r in records
+        if "megabytes" in r
+    ]
+    return _table(["What", "Measured", "Target"], map(line, records + files))
+
+
+def _ring(records: Records) -> str:
+    speeds = [
+        [r["inputs"], *_times(r), _ratio(r), _range(r), _against_target(r)]
+        for r in records
+        if "ratio" in r
+    ]
+    peaks = [[r["ranks"], r["inputs"], f"{r['value']:.1f} MiB"] for r in records if "ranks" in r]
+    both = (
+        ([SHAPE, "Two ranks of one thread", "One of one", "Ratio", "Range", "Target"], speeds),
+        (["Ranks", SHAPE, "Peak memory of a rank, inputs included"], sorted(peaks)),
+    )
+    return "\n\n".join(_table(header, lines) for header, lines in both if lines)
 
 
 def _sweep(records: Records) -> str:

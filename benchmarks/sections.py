@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 
-from benchmarks import kernels, memory, models, startup, sweep
+from benchmarks import kernels, memory, models, ring, seeing, startup, sweep
 from benchmarks.jobs import Job, Plan
 
 
@@ -12,6 +12,19 @@ def _schedule(plan: Plan) -> list[Job]:
     return [
         Job(record["row"], partial(dict, record), str(record["cores"]))
         for record in import_module("benchmarks.schedule").simulate()
+    ]
+
+
+def _seeing(plan: Plan) -> list[Job]:
+    tokens = plan.tokens(8_000)
+    return [
+        *(
+            Job("summarize-memory", partial(seeing.summarize_memory, plan.tokens(n)), str(n))
+            for n in (8_000, 80_000)
+        ),
+        Job("survey-memory", partial(seeing.survey_memory, tokens)),
+        Job("explorer", partial(seeing.explorer_opening, tokens)),
+        Job("survey", partial(seeing.survey_time, tokens, plan.pairs)),
     ]
 
 
@@ -28,6 +41,8 @@ SECTIONS: dict[str, Callable[[Plan], list[Job]]] = {
     "startup": startup.startup,
     "memory": memory.memory,
     "models": models.models,
+    "ring": ring.ring,
     "peers": kernels.peers,
+    "seeing": _seeing,
     "long-prefill": models.long_prefill,
 }

@@ -42,8 +42,8 @@ def _new_process(plan: Plan) -> Record:
 
 def _new_calls() -> Record:
     count = processes.result(processes.start(first_calls.compilations_for_new_calls))
-    inputs = "Calls with a new shape, stride, mask or option that compile"
-    return {"inputs": inputs, "value": count, "unit": "calls", "at_most": 0}
+    inputs = "Compiling for a new shape, stride, mask or option"
+    return {"inputs": inputs, "value": count, "unit": "kernels", "at_most": 0}
 
 
 def _tiny_call(plan: Plan) -> Record:

@@ -151,6 +151,8 @@ def inside_torch(group, how):
 
     if how == "create_graph":
         return torch.autograd.grad(attend(x).sum(), x, create_graph=True)
+    if how == "jvp":
+        return torch.func.jvp(attend, (x,), (x,))
     if how == "compile":
         attend = torch.compile(attend, backend="eager")
     with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):

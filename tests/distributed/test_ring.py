@@ -62,6 +62,11 @@ def test_every_option_at_once(ranks, size, zigzag):
     ranks.run(size, "check_accuracy", Case(q, k, v, options), zigzag, size)
 
 
+def test_queries_that_broadcast_along_the_batch(ranks):
+    case = Case(normal(2, 9, 8), normal(3, 1, 20, 8, seed=1), normal(1, 1, 20, 4, seed=2), {})
+    ranks.run(3, "check_accuracy", case, True, None)
+
+
 def test_the_sum_survives_beside_a_huge_logit(ranks):
     case = Case(column(1), column(-1e9, -1e9, -1e9), column(1, 3, 8), {})
     out, _, _, dv = ranks.run(2, "results", case)[0]
@@ -192,9 +197,10 @@ def test_masks_and_seeds_that_differ_only_in_their_values_are_refused(ranks):
         assert all(f"disagree on {name}" in str(error) for error in errors)
 
 
-def test_unshard_and_second_derivatives_fail_on_all(ranks):
+def test_mismatched_unshard_and_other_derivatives_fail_on_all(ranks):
     assert all(type(x) is ShapeError for x in ranks.attempt(2, "gather", [X, X[:1]]))
     assert all("create_graph" in str(x) for x in ranks.attempt(2, "inside_torch", "create_graph"))
+    assert all(isinstance(x, RuntimeError) for x in ranks.attempt(2, "inside_torch", "jvp"))
 
 
 def test_without_a_process_group():

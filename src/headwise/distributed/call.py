@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from headwise import arrays, autograd, backends, functional, masks, problem
+from headwise.autograd.gradients import keeps_wide_output
 from headwise.distributed import agreement, layout
 from headwise.distributed.agreement import Facts, Group
 from headwise.distributed.ring import Ring
@@ -83,7 +84,7 @@ def attention(
     ring = Ring(
         whole, kernels, layout.runs_by_rank(n_q, zigzag), layout.runs_by_rank(n_k, zigzag), group
     )
-    kept_type = arrays.accumulation_type(q) if autograd._keeps_wide_output(q, backend) else q.dtype
+    kept_type = arrays.accumulation_type(q) if keeps_wide_output(q, backend) else q.dtype
     heads = [x if x.ndim > 2 else x[None] for x in (q, k, v)]
     out, lse = _RingAttention.apply(*heads, whole.sinks, ring, kept_type)
     if q.ndim == k.ndim == v.ndim == 2:

@@ -81,8 +81,7 @@ class Ring:
                 queries.of(d_out),
                 queries.of(d_lse, -1).contiguous(),
             )
-            for total, grad in zip((queries.of(dq), *map(keys.of, sums)), grads, strict=True):
-                total += grad.sum_to_size(total.shape)
+            _add_into([queries.of(dq), *map(keys.of, sums)], grads)
             queries.of(delta, -1).copy_(block_delta)
 
         for lap in range(LAPS):
@@ -92,7 +91,7 @@ class Ring:
                 for queries, keys in self.visible[lap][step]:
                     add_block(queries, keys, parcel, sums)
                 if earlier:
-                    torch._foreach_add_(sums, list(earlier()))
+                    _add_into(sums, earlier())
                 earlier = self._pass_on(sums, lap, step, _GRADIENT_TAG)
             assert earlier
             _unpack(earlier(), self.parcels[lap][0], (dk, dv))
@@ -143,6 +142,11 @@ def _unpack(parcel: Pair, runs: list[Run], tensors: Pair) -> None:
     for packed, x in zip(parcel, tensors, strict=True):
         for source, target in zip(layout.end_to_end(runs), runs, strict=True):
             target.of(x).copy_(source.of(packed))
+
+
+def _add_into(totals: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    for total, grad in zip(totals, grads, strict=True):
+        total += grad.sum_to_size(total.shape)  # an input may broadcast along the batch
 
 
 def _merge_into(out: Tensor, stats: Tensor, part_out: Tensor, part_stats: Tensor | None) -> None:
