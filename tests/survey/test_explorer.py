@@ -215,7 +215,7 @@ def test_the_served_page_zooms_to_exact_weights(browser, address, long):
     with visit(browser, address) as seen:
         page = seen.page
         choose(page, "1.3", 400)
-        expect(page.locator("#row-note")).to_be_empty()
+        expect(page.locator("#row-note")).to_contain_text("every key")
         row = row_of(long, 1, 3, 400)
         assert strongest(page) == (row.argmax(), pytest.approx(float(row.max()), abs=6e-4))
         box = page.locator("#map").bounding_box()

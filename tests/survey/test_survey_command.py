@@ -111,10 +111,10 @@ def test_an_encoder_decoder_answers_through_cross_attention(run):
 
 
 def test_a_real_model_finds_the_passage_that_it_copied_from():
-    text = "The pier is long. The curator is Ingrid Vasko. Dogs are welcome.\nWho is the curator?"
-    arguments = ["survey", "distilbert/distilgpt2", text, "--answer", "Ingrid Vasko", "--json"]
+    text = "The pier is long. The ferry is called Marigold Star. Dogs are welcome.\nWhat is the ferry called?"
+    arguments = ["survey", "distilbert/distilgpt2", text, "--answer", "Marigold Star", "--json"]
     best = report(CliRunner().invoke(app, arguments))["passages"][0]
-    assert best["text"] == "The curator is Ingrid Vasko."
+    assert best["text"] == "The ferry is called Marigold Star."
 
 
 def test_passages_end_at_sentences_and_lines():

@@ -44,9 +44,9 @@ function chooseHead(next) {
 function chooseQuery(next) {
   const { layer } = head;
   query = clamp(next, 0, layer.whole.q1 - 1);
-  panelsOf(layer)[0].mark(query);
   const row = savedRow(head, query);
   showRow(row);
+  panelsOf(layer)[0].mark(query);
   rowChannel.cancel();
   if (!data.live || !row.rough) return;
   rowChannel.ask(head, { ...layer.whole, q0: query, q1: query + 1 }, (cells) => {
@@ -82,8 +82,8 @@ function showRow(row) {
 }
 
 function rowNote({ kept, values }) {
-  if (kept === undefined) return "";
-  const more = data.live ? "" : " headwise survey --serve shades every key.";
+  if (kept === undefined) return head.layer.sum ? "Shaded: every key, by its exact weight." : "";
+  const more = data.live ? "" : " The option --serve shades every key.";
   if (kept === 0) return `At this length the page holds only the pooled map.${more}`;
   const share = Math.min(Math.round(100 * values.reduce((sum, x) => sum + x, 0)), 100);
   return `Shaded: only its strongest ${count(kept, "key")}, with about ${share}% of its weight.${more}`;
@@ -114,7 +114,7 @@ function openingHead() {
     const found = heads.filter((one) => one.labels.includes(role));
     if (found.length) return found.reduce((a, b) => (scoreOf(b, role) > scoreOf(a, role) ? b : a));
   }
-  return heads.at(-1);
+  return heads[0];
 }
 
 const SHORTCUTS = {

@@ -96,16 +96,16 @@ class HeadMap {
     const holds = byId("pooling").value === "max"
       ? `the largest of up to ${cell} weights`
       : `the sum of up to ${cell} weights, divided by its queries`;
-    const more = data.live ? "Zoom in for single weights." : "headwise survey --serve zooms to single weights.";
+    const more = data.live ? "Zoom in for single weights." : "The option --serve zooms to single weights.";
     return [element("b", {}, "Pooled."), ` Each cell is ${holds}. ${status || more}`];
   }
 
-  get side() { return this.canvas.clientWidth - MARGIN - 1; }
   x(key) { return MARGIN + (key - this.view.k0) * this.side / (this.view.k1 - this.view.k0); }
   y(query) { return MARGIN + (query - this.view.q0) * this.side / (this.view.q1 - this.view.q0); }
 
   draw() {
-    const { canvas, map, side } = this;
+    const { canvas, map } = this;
+    const side = this.side = canvas.clientWidth - MARGIN - 1;
     if (side <= 0) return;
     canvas.width = canvas.height = Math.round(canvas.clientWidth * devicePixelRatio);
     const pen = canvas.getContext("2d");

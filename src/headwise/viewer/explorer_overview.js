@@ -26,7 +26,7 @@ function formatScore(value) {
 function badge(role) {
   const { letter, colour } = SCORES[role];
   const style = `--role: var(--${colour})`;
-  return element("span", { class: "badge", style, "aria-hidden": "true" }, letter);
+  return element("span", { class: "badge", style, "data-role": role, "aria-hidden": true }, letter);
 }
 
 /** Shrinks by the largest weight, so that one sharp weight is still seen. */
@@ -114,11 +114,11 @@ class Overview {
   }
 
   *byLayer() {
-    const axis = (text, kind = "") => element("span", { class: `axis ${kind}`, "aria-hidden": "true" }, text);
+    const axis = (text, kind) => element("span", { class: `axis ${kind}`, "aria-hidden": "true" }, text);
     const columns = Number(this.list.style.getPropertyValue("--columns"));
     const mixed = data.layers.some((layer) => layer.kind === "cross");
     yield axis("", "layer");
-    for (let number = 0; number < columns; number++) yield axis(number);
+    for (let number = 0; number < columns; number++) yield axis(number, "column");
     for (const head of heads) {
       const { title, kind } = head.layer;
       if (head.number === 0) yield axis(mixed ? `${kind} ${title.padStart(2, "\u00a0")}` : title, "layer");
