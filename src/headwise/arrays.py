@@ -19,11 +19,13 @@ _TYPE_NAMES: dict[Any, str] = {}
 
 
 def is_tensor(x: object) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
 
 
 def is_compiling() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
 
 
 def library(x: Array) -> Any:
@@ -102,7 +104,7 @@ def as_floats(name: str, x: Any) -> Array:
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     number = value if isinstance(value, int) else operator.index(value)
     if least is not None and number < least:

@@ -41,6 +41,18 @@ class Mask:
     __rand__ = __and__
     __ror__ = __or__
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """torch.compile sends `&` and `|` with a tensor this way."""
+        operation = function.__name__.removeprefix("bitwise_").strip("_")
+        if operation in ("and", "rand"):
+            return _as_mask(args[0]).__and__(args[1])
+        if operation in ("or", "ror"):
+            return _as_mask(args[0]).__or__(args[1])
+        return NotImplemented
+
     def __bool__(self) -> NoReturn:
         raise TypeError("a mask has no truth value; combine masks with & and |, not `and` and `or`")
 
@@ -143,6 +155,8 @@ def packed(cu_q: Any, cu_k: Any = None, causal: bool = False) -> Mask:
 
 def prefix(n: Any) -> Mask:
     """key < n, as in `causal() | prefix(4)`. A number, or one for each batch entry."""
+    if isinstance(n, int):  # as a number, it stays symbolic under torch.compile
+        return _single("prefix", numbers=(n,))
     return _single("prefix", n)
 
 
@@ -183,7 +197,7 @@ def _leading_axes(rule: Rule) -> tuple[int, ...]:
     if rule.kind == "array":
         return tuple(rule.arrays[0].shape[:-2])
     batched_rank = {"lengths": 1, "prefix": 1, "padding": 2, "documents": 2}.get(rule.kind)
-    if batched_rank and rule.arrays[0].ndim == batched_rank:
+    if batched_rank and rule.arrays and rule.arrays[0].ndim == batched_rank:
         return len(rule.arrays[0]), 1
     return ()
 
@@ -192,6 +206,8 @@ def _describe(rule: Rule) -> str:
     if rule.kind == "window":
         left, right = (None if reach == UNBOUNDED else reach for reach in rule.numbers)
         return "causal()" if (left, right) == (None, 0) else f"window({left}, {right})"
+    if not rule.arrays:
+        return f"{rule.kind}({rule.numbers[0]})"
     shown = [
         str(x.tolist()) if x.ndim < 2 and sum(x.shape) <= 8 else f"<{tuple(x.shape)}>"
         for x in rule.arrays

@@ -172,8 +172,8 @@ def _lengths(rule: Rule, frame: Frame) -> Term:
 
 
 def _prefix(rule: Rule, frame: Frame) -> Term:
-    mend = "it counts the first keys"
-    return Term(None, frame.numbers("masks.prefix", rule.arrays[0], 0, MAX_TOKENS, mend))
+    (n,) = rule.numbers or rule.arrays
+    return Term(None, frame.numbers("masks.prefix", n, 0, MAX_TOKENS, "it counts the first keys"))
 
 
 def _padding(rule: Rule, frame: Frame) -> Term:
@@ -197,7 +197,8 @@ def _padding(rule: Rule, frame: Frame) -> Term:
     stop = space.xp.amax(space.xp.where(real, keys + 1, 0), 1)  # (batch,)
     solid = space.readable and bool((real.sum(1) >= stop - start).all())
     holes = () if solid else (frame.per_entry("masks.padding", real, columns=n_k),)
-    return Term(*(frame.per_entry("masks.padding", x) for x in (start, stop)), arrays=holes)
+    start, stop = (frame.per_entry("masks.padding", x) for x in (start, stop))
+    return Term(start, stop, holes)
 
 
 def _documents(rule: Rule, frame: Frame) -> Term:

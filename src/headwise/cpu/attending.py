@@ -8,7 +8,7 @@ import numpy as np
 from headwise import arrays
 from headwise.arrays import Array
 from headwise.cpu import calls, isa, records, schedule, store, threads
-from headwise.cpu.records import Backward, Forward, Merge, operand, pack
+from headwise.cpu.records import Backward, Forward, Merge, operand
 from headwise.problem import Problem
 
 
@@ -31,17 +31,16 @@ def _run_forward(problem: Problem, out: Array, stats: Array | None) -> None:
     call = calls.describe(problem, alive, plan.block_rows, plan.key_block)
     kernel, queue = store.kernel(plan.kernel, itemsize == 8), records.queue(plan.jobs)
     if plan.splits == 1:
-        args = Forward(queue, 1, plan.split_keys, operand(out), operand(stats), 0, 0, call)
-        threads.run(kernel, pack(args), n_threads)
+        args = Forward.pack(queue, 1, plan.split_keys, operand(out), operand(stats), 0, 0, call)
+        threads.run(kernel, args, n_threads)
         return
     parts = np.empty((plan.splits, *sizes.out), f"f{itemsize}")
     part_stats = np.empty((plan.splits, *sizes.rows, 2), parts.dtype)
     firsts = operand(parts[0]), operand(part_stats[0])
     steps = parts.strides[0], part_stats.strides[0]
-    threads.run(
-        kernel, pack(Forward(queue, plan.splits, plan.split_keys, *firsts, *steps, call)), n_threads
-    )
-    merge = Merge(
+    args = Forward.pack(queue, plan.splits, plan.split_keys, *firsts, *steps, call)
+    threads.run(kernel, args, n_threads)
+    merge = Merge.pack(
         records.queue(math.prod(sizes.rows)),
         records.axes(sizes.lead),
         len(sizes.lead),
@@ -54,7 +53,7 @@ def _run_forward(problem: Problem, out: Array, stats: Array | None) -> None:
         operand(out),
         operand(stats),
     )
-    threads.run(store.kernel("merge", itemsize == 8), pack(merge), threads.worth(parts.size))
+    threads.run(store.kernel("merge", itemsize == 8), merge, threads.worth(parts.size))
 
 
 def backward(
@@ -82,14 +81,11 @@ def backward(
     given = out, stats, d_out, None if d_lse is None else d_lse[..., None]
     operands = [operand(x) for x in (*given, dq, dk, dv, d_bias, delta)]
     call = calls.describe(problem, alive, plan.block_rows, width.key_block)
-    kernel, queue = (
-        store.kernel("backward", dq.itemsize == 8),
-        records.queue(len(teams) * plan.parts),
-    )
+    kernel = store.kernel("backward", dq.itemsize == 8)
+    queue, team_list = records.queue(len(teams) * plan.parts), records.address(teams)
     for turn in range(plan.parts):
-        team_list = teams.shape[1], records.address(teams)
-        args = Backward._make((queue, plan.parts, turn, *team_list, *operands, call))
-        threads.run(kernel, pack(args), n_threads)
+        args = Backward.pack(queue, plan.parts, turn, teams.shape[1], team_list, *operands, call)
+        threads.run(kernel, args, n_threads)
     return dq, dk, dv, d_bias, delta[..., 0]
 
 
@@ -108,7 +104,7 @@ def _zero_bias_gradient(problem: Problem) -> Array:
 
 
 def _teams(problem: Problem, d_bias: Array | None) -> np.ndarray:
-    """The key heads of all entries, in rows. Those that add to the same bias share a row, and a job."""
+    """Every entry's key heads, in rows. Those that add to the same bias share a row and a job."""
     shape = (*problem.sizes.lead, problem.sizes.kv_heads)
     shared = [] if d_bias is None else [i for i in range(len(shape)) if d_bias.shape[i] == 1]
     apart = [axis for axis in range(len(shape)) if axis not in shared]

@@ -8,10 +8,10 @@ import numpy as np
 from headwise import dropout
 from headwise.arrays import Array, is_tensor
 from headwise.cpu import records, store, threads
-from headwise.cpu.records import ABSENT, ARRAY, IDS, SPAN, Call, Scan, Test, operand, pack
+from headwise.cpu.records import ABSENT, ARRAY, IDS, SPAN, Call, Scan, Test, operand
 from headwise.problem import Problem
 
-_NO_MASK = pack(Test(SPAN, ABSENT, ABSENT))
+_NO_MASK = Test.pack(SPAN, ABSENT, ABSENT)
 _MIN_SCANNED_KEYS = 32  # with fewer, there is no tile to skip
 _SCAN_JOB_ELEMENTS = 2**16
 
@@ -22,7 +22,7 @@ def describe(
     block_rows: int,
     key_block: int,
     chosen: np.ndarray | None = None,
-) -> Any:
+) -> bytes:
     """The packed Call. It points into arrays that are added to `alive`.
 
     The query heads of a group share tiles, unless the rows are `chosen` queries.
@@ -30,12 +30,12 @@ def describe(
     sizes, offset = problem.sizes, problem.offset
     tests = []
     for term in problem.terms:
-        tests.append(pack(Test(SPAN, operand(term.start), operand(term.stop))))
-        tests += [pack(Test(ARRAY, operand(x), _scan(x, sizes.n_k, alive))) for x in term.arrays]
-        tests += [pack(Test(IDS, operand(ours), operand(theirs))) for ours, theirs in term.ids]
+        tests.append(Test.pack(SPAN, operand(term.start), operand(term.stop)))
+        tests += [Test.pack(ARRAY, operand(x), _scan(x, sizes.n_k, alive)) for x in term.arrays]
+        tests += [Test.pack(IDS, operand(ours), operand(theirs)) for ours, theirs in term.ids]
     rate, kv_group, per_entry = problem.dropout, sizes.group, isinstance(offset, np.ndarray)
     first_seed, second_seed = dropout.seed_words(problem.seed) if rate else (0, 0)
-    call = Call(
+    return Call.pack(
         records.axes(sizes.lead),
         len(sizes.lead),
         sizes.heads,
@@ -68,12 +68,11 @@ def describe(
         operand(problem.sinks),
         len(problem.terms) or 1,
         len(tests) or 1,
-        b"".join(tests) or _NO_MASK,  # type: ignore[arg-type]
+        b"".join(tests) or _NO_MASK,
     )
-    return pack(call)
 
 
-def _scan(array: Array, n_k: int, alive: list[Any]) -> Any:
+def _scan(array: Array, n_k: int, alive: list[Any]) -> bytes:
     """Find each row's visible stretch once, for all the heads that share the row."""
     if n_k < _MIN_SCANNED_KEYS:
         return ABSENT
@@ -83,7 +82,7 @@ def _scan(array: Array, n_k: int, alive: list[Any]) -> Any:
     extents = np.empty((*lead, heads, n_rows, 3), np.int32)
     alive.append(extents)
     total, job_rows = extents.size // 3, max(1, _SCAN_JOB_ELEMENTS // n_columns)
-    scan = Scan(
+    scan = Scan.pack(
         records.queue(math.ceil(total / job_rows)),
         records.axes(tuple(lead)),
         len(lead),
@@ -96,5 +95,5 @@ def _scan(array: Array, n_k: int, alive: list[Any]) -> Any:
         operand(array),
         operand(extents),
     )
-    threads.run(store.kernel("scan", False), pack(scan), threads.worth(4 * total * n_columns))
-    return scan.extents
+    threads.run(store.kernel("scan", False), scan, threads.worth(4 * total * n_columns))
+    return operand(extents)

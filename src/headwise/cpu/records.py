@@ -6,7 +6,7 @@ bytes. Shapes, strides and options are all data here, so none of them causes a r
 
 import struct
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -27,13 +27,28 @@ _KINDS = {
 SPAN, ARRAY, IDS = range(3)
 
 
-class Axes(NamedTuple):
+class Record:
+    """A subclass's annotations are its fields."""
+
+    rows: Any  # in a kernel: the row type, which sets its precision and SIMD width
+    address: int
+
+    @classmethod
+    def pack(cls, *fields: int | float | bytes) -> bytes:
+        """The last field is always a record, and may run on past its size."""
+        return _head_format(cls).pack(*fields[:-1]) + fields[-1]  # type: ignore[operator]
+
+    if TYPE_CHECKING:
+
+        def __add__(self, index: int) -> Self:
+            """In a kernel: the record that many places on."""
+
+
+class Axes(Record):
     """One number for each leading axis, the batch first and then outward."""
 
-    batch: int
 
-
-class Operand(NamedTuple):
+class Operand(Record):
     """An array seen as (..., heads, rows, columns). Steps are in bytes, and 0 broadcasts."""
 
     address: int  # 0 if there is no such array
@@ -44,7 +59,7 @@ class Operand(NamedTuple):
     lead_steps: Axes
 
 
-class Test(NamedTuple):
+class Test(Record):
     """A piece of the mask. Each term is a SPAN, followed by its ARRAY and IDS tests."""
 
     kind: int
@@ -52,14 +67,14 @@ class Test(NamedTuple):
     second: Operand  # the stops; the array's extents, if it was scanned; the keys' ids
 
 
-class Queue(NamedTuple):
+class Queue(Record):
     """Threads draw jobs from here. It comes first in every kernel's record."""
 
     next_job: int
     n_jobs: int
 
 
-class Call(NamedTuple):
+class Call(Record):
     """A Problem, and how its query rows are cut into tiles."""
 
     lead: Axes
@@ -97,18 +112,18 @@ class Call(NamedTuple):
     tests: Test  # n_tests of them
 
 
-class Forward(NamedTuple):
+class Forward(Record):
     queue: Queue
     splits: int  # the keys are cut in this many parts, each with its own out and stats
     split_keys: int
-    out: Operand  # with splits, the part is one more leading axis, the outermost
+    out: Operand  # the first part's
     stats: Operand
     out_split_step: int
     stats_split_step: int
     call: Call
 
 
-class Merge(NamedTuple):
+class Merge(Record):
     queue: Queue
     lead: Axes
     n_lead: int
@@ -122,7 +137,7 @@ class Merge(NamedTuple):
     stats: Operand
 
 
-class Backward(NamedTuple):
+class Backward(Record):
     queue: Queue
     parts: int
     round: int
@@ -140,7 +155,7 @@ class Backward(NamedTuple):
     call: Call
 
 
-class Summarize(NamedTuple):
+class Summarize(Record):
     queue: Queue
     parts: int  # jobs to a head; each has a row of `received` and a band of the grids
     top_k: int
@@ -160,7 +175,7 @@ class Summarize(NamedTuple):
     call: Call
 
 
-class Scan(NamedTuple):
+class Scan(Record):
     queue: Queue
     lead: Axes
     n_lead: int
@@ -179,7 +194,7 @@ def words(record: Any) -> int:
     """The size of a record type, or of a plain field's."""
     if record is Axes:
         return MAX_LEADING_AXES
-    return sum(map(words, record.__annotations__.values())) if issubclass(record, tuple) else 1
+    return sum(map(words, record.__annotations__.values())) if issubclass(record, Record) else 1
 
 
 @cache
@@ -189,17 +204,12 @@ def _head_format(record: Any) -> struct.Struct:
     return struct.Struct("".join(codes.get(field) or f"{8 * words(field)}s" for field in fields))
 
 
-def pack(record: Any) -> bytes:
-    """The last field is always a record, and may run on past its size."""
-    return _head_format(type(record)).pack(*record[:-1]) + record[-1]
-
-
-def queue(n_jobs: int) -> Any:
+def queue(n_jobs: int) -> bytes:
     return _PAIR.pack(0, n_jobs)
 
 
 @lru_cache(maxsize=64)
-def axes(lead: tuple[int, ...]) -> Any:
+def axes(lead: tuple[int, ...]) -> bytes:
     return struct.pack(f"{len(lead)}q", *lead[::-1]).ljust(8 * MAX_LEADING_AXES, b"\0")
 
 
@@ -207,7 +217,7 @@ def address(x: Array) -> int:
     return x.__array_interface__["data"][0] if isinstance(x, np.ndarray) else x.data_ptr()
 
 
-def operand(x: Array | None) -> Any:
+def operand(x: Array | None) -> bytes:
     """The caller keeps `x` alive while the kernel runs."""
     if x is None:
         return ABSENT
@@ -224,4 +234,4 @@ def _layout(shape: tuple[int, ...], strides: tuple[int, ...], unit: int, name: s
 
 
 _WORD, _PAIR = struct.Struct("Q"), struct.Struct("qq")
-ABSENT: Any = bytes(8 * words(Operand))
+ABSENT = bytes(8 * words(Operand))

@@ -8,7 +8,7 @@ import numpy as np
 from headwise import arrays
 from headwise.arrays import Array
 from headwise.cpu import calls, isa, records, schedule, store, threads
-from headwise.cpu.records import ABSENT, Summarize, operand, pack
+from headwise.cpu.records import Summarize, operand
 from headwise.problem import Problem
 from headwise.summary import Request, Summary
 
@@ -68,17 +68,16 @@ def _run(
     problem: Problem, request: Request, plan: schedule.PartsPlan, results: dict[str, np.ndarray]
 ) -> None:
     sizes, alive, chosen = problem.sizes, list[Any](), np.ascontiguousarray(request.rows)
-    operands = {name: operand(x) for name, x in {**results, "targets": request.targets}.items()}
-    fields = dict.fromkeys(Summarize._fields, ABSENT) | operands
-    grid_rows, grid_columns = request.grid or (0, 0)
-    args = Summarize(**fields)._replace(
-        queue=records.queue(math.prod(sizes.lead) * sizes.heads * plan.parts),
-        parts=plan.parts,
-        top_k=min(request.top_k, sizes.n_k),
-        n_targets=0 if request.targets is None else request.targets.shape[-1],
-        grid_rows=grid_rows,
-        grid_columns=grid_columns,
-        call=calls.describe(problem, alive, plan.block_rows, isa.current().key_block, chosen),
+    given = {**results, "targets": request.targets}
+    names = [name for name, kind in Summarize.__annotations__.items() if kind is records.Operand]
+    args = Summarize.pack(
+        records.queue(math.prod(sizes.lead) * sizes.heads * plan.parts),
+        plan.parts,
+        min(request.top_k, sizes.n_k),
+        0 if request.targets is None else request.targets.shape[-1],
+        *(request.grid or (0, 0)),
+        *(operand(given.get(name)) for name in names),
+        calls.describe(problem, alive, plan.block_rows, isa.current().key_block, chosen),
     )
     kernel = store.kernel("summarize", problem.q.itemsize == 8)
-    threads.run(kernel, pack(args), _threads(problem, request))
+    threads.run(kernel, args, _threads(problem, request))

@@ -30,7 +30,7 @@ def available() -> int:
     """torch's thread count if torch is in use, or else Numba's."""
     if _forked:
         return 1
-    if "torch" in sys.modules:
+    if sys.modules.get("torch"):
         wanted = sys.modules["torch"].get_num_threads()
         return 1 if wanted == 1 else min(wanted, _started().size)
     _started()
@@ -87,7 +87,7 @@ def _start() -> _Pool:
 
 
 def _after_fork() -> None:
-    """GNU OpenMP does not survive a fork, so the child of a process that may have used it is serial."""
+    """GNU OpenMP does not survive a fork, so if the parent may have used it, run serially."""
     global _forked
     _forked = _forked or "numba" in sys.modules or "torch" in sys.modules
 

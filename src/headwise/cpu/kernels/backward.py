@@ -14,7 +14,7 @@ from headwise.cpu.kernels.dropping import write_gains
 from headwise.cpu.kernels.elementary import exp
 from headwise.cpu.kernels.jobs import worker
 from headwise.cpu.kernels.masking import visible_keys
-from headwise.cpu.kernels.matmul import matmul
+from headwise.cpu.kernels.matmul import matmul, matmul_transposed
 from headwise.cpu.kernels.operands import (
     all_finite,
     fill,
@@ -25,7 +25,7 @@ from headwise.cpu.kernels.operands import (
     zero_non_finite,
 )
 from headwise.cpu.kernels.pointers import Rows, at, full
-from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.routines import inlined, routine, separate
 from headwise.cpu.kernels.scores import EMPTY, FULL, block_keys, open_block, score_tile
 from headwise.cpu.kernels.simd import fma, where
 from headwise.cpu.kernels.softmax import finite_top
@@ -122,7 +122,7 @@ def _load_tile(args: Backward, work: Work, tile: Tile) -> None:
     fill(dq, call.d_k, 0.0)
 
 
-@inlined
+@separate
 def _score_gradients(call: Call, work: Work, tile: Tile, key: int, n: int, kind: int) -> None:
     """Scores become the weights that met the values, and dO Vᵀ becomes dS."""
     scores, gains, d_scores = work.scores, work.spare, _work_parts(call, work)[0]
@@ -151,14 +151,14 @@ def _add_to_keys(
     lanes = sums.lanes
     for p in range(_panels(call, d)):
         out, panel, width = sums + p * padded(call.key_block), panels + p * lanes, d - p * lanes
-        matmul(out, work.keep, factors.scalars, lanes, 1, n, tile.size, panel, lanes, width)
+        matmul(out, work.keep, factors.scalars, lanes, n, tile.size, panel, width)
 
 
 @routine
 def _write_key_sums(
     call: Call, work: Work, x: Operand, sums: Rows, first: int, count: int, d: int
 ) -> None:
-    tile, lanes = tile_at(work, 0), sums.lanes
+    tile = tile_at(work, 0)
     base = locate(call, x, tile.entry, tile.first_head // call.kv_group) + first * x.row_step
     for j in range(count):
         for p in range(_panels(call, d)):
@@ -168,7 +168,7 @@ def _write_key_sums(
 
 @inlined
 def _run_block(args: Backward, work: Work, n_tiles: int, first: int, count: int) -> None:
-    call, lanes = args.call, work.scores.lanes
+    call = args.call
     d_k, d_v, key_pitch, value_pitch = call.d_k, call.d_v, work.key_pitch, work.value_pitch
     d_scores, cap_slopes, dk, dv = _work_parts(call, work)
     read_keys(call, tile_at(work, 0), work.keys, key_pitch, call.k, first, count, d_k)
@@ -187,7 +187,7 @@ def _run_block(args: Backward, work: Work, n_tiles: int, first: int, count: int)
             continue
         _, d_out, dq, q_panels, d_out_panels = _tile_parts(call, tile)
         values = work.values.scalars + skip * value_pitch
-        matmul(d_scores, at(dq, 0), values, value_pitch, 1, n, d_v, d_out, lanes, tile.size)
+        matmul(d_scores, at(dq, 0), values, value_pitch, n, d_v, d_out, tile.size)
         _score_gradients(call, work, tile, key, n, kind)
         _add_to_keys(call, work, tile, dv + skip, work.scores, n, d_out_panels, d_v)
         if args.d_bias.address:
@@ -196,7 +196,7 @@ def _run_block(args: Backward, work: Work, n_tiles: int, first: int, count: int)
         for j in range(n if call.softcap else 0):
             d_scores[j] = where(d_scores[j] == 0, 0, d_scores[j] * cap_slopes[j])
         keys = finite_keys + skip * key_pitch
-        matmul(dq, work.keep, keys, 1, key_pitch, d_k, n, d_scores, lanes, tile.size)
+        matmul_transposed(dq, work.keep, keys, key_pitch, d_k, n, d_scores, tile.size)
         _add_to_keys(call, work, tile, dk + skip, d_scores, n, q_panels, d_k)
     _write_key_sums(call, work, args.dk, dk, first, count, d_k)
     _write_key_sums(call, work, args.dv, dv, first, count, d_v)

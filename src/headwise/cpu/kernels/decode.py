@@ -13,7 +13,7 @@ from headwise.cpu.kernels.jobs import worker
 from headwise.cpu.kernels.masking import visible_keys
 from headwise.cpu.kernels.operands import fill, locate, prefetch_rows
 from headwise.cpu.kernels.pointers import Rows, at, load_many, prefetch, stored_as, zeros
-from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.routines import inlined, routine, separate
 from headwise.cpu.kernels.scores import EMPTY, FULL, finish_scores, prepare_scores
 from headwise.cpu.kernels.simd import add_outer, fma, sum_fours
 from headwise.cpu.kernels.softmax import close_rows, write_stats
@@ -99,7 +99,7 @@ _dots_one, _dots_four = _dots(1, 4), _dots(DECODE_LANES, 2)
 _mix_one, _mix_four = _mix(1, 4), _mix(DECODE_LANES, 2)
 
 
-@routine
+@separate
 def _product(
     work: Work, tile: Tile, values: bool, d: int, x: Rows, step: int, n: int, ahead: int
 ) -> None:

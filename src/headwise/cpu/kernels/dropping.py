@@ -1,7 +1,7 @@
 """The pattern of `headwise.dropout`, on lanes."""
 
 from headwise.cpu.kernels.pointers import Rows, full
-from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.routines import inlined, routine, separate
 from headwise.cpu.kernels.simd import Vec, where
 from headwise.cpu.kernels.tiles import Tile
 from headwise.cpu.records import Call
@@ -26,7 +26,7 @@ def seed_lanes(call: Call, tile: Tile) -> None:
     tile.shifts.int32[0] = _mix(_mix(query + call.second_seed) + stream)
 
 
-@routine
+@separate
 def write_gains(call: Call, tile: Tile, gains: Rows, key: int, n: int) -> None:
     """gains[j] becomes what the weights of key + j are multiplied by: 0 where dropped."""
     flips, shifts = tile.flips.int32[0], tile.shifts.int32[0]

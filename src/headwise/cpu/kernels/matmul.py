@@ -1,84 +1,75 @@
 """The register-tiled product that serves forward, backward and the summaries.
 
-    out[r] = keep * out[r] + sum over i < depth of a[r * a_row + i * a_step] * b[i],  for r < rows
+    matmul:             out[r] = keep * out[r] + the sum over i < depth of a[r][i] * b[i]
+    matmul_transposed:  the same with a[i][r]
 
-`a` is read as scalars and broadcast. `out[r]`, `b[i]` and `keep` are rows of lanes, and the rows of
-`out` and `b` lie `step` scalars apart. With a null `keep`, `out` is only written. The sum starts
-from zero, so that rounding error does not grow with the number of blocks added.
+for r < rows. `a` is read as scalars, in rows `pitch` apart, and broadcast. `out[r]`, `b[i]` and
+`keep` are rows of lanes, of which only the first `width` are needed. With a null `keep`, `out` is
+only written. The sum starts from zero, so rounding error does not grow with the blocks added.
 """
 
 from typing import Any
 
-from headwise.cpu.kernels.pointers import Rows, Scalars, at, load_many, zeros
-from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.pointers import Rows, Scalars, load_many, zeros
+from headwise.cpu.kernels.routines import inlined, separate
 from headwise.cpu.kernels.simd import add_outer, fma
 
 
-def _register_tile(height: int) -> Any:
+def _register_tile(height: int, spacing: int) -> Any:
     @inlined
     def multiply(
-        out: Rows, keep: Rows, a: Scalars, a_row: int, a_step: int, depth: int, b: Rows, step: int
+        out: Rows, keep: Rows, a: Scalars, row_step: int, depth_step: int, depth: int, b: Rows
     ) -> None:
         sums = zeros(b, height)
         for i in range(depth):
-            column = load_many(a + i * a_step, a_row * a.row_bytes, height, height)
-            sums = add_outer(sums, column, (at(b, b.scalars + i * step)[0],))
+            column = load_many(a + i * depth_step, row_step * a.row_bytes, height, height)
+            sums = add_outer(sums, column, (b[i * spacing],))
         if keep.address:
             kept = keep[0]
             for r in range(height):
-                row = at(out, out.scalars + r * step)
-                row[0] = fma(row[0], kept, sums[r])
+                out[r * spacing] = fma(out[r * spacing], kept, sums[r])
         else:
             for r in range(height):
-                at(out, out.scalars + r * step)[0] = sums[r]
+                out[r * spacing] = sums[r]
 
     return multiply
 
 
-_six_rows, _four_rows, _one_row = map(_register_tile, (6, 4, 1))
+def _all_rows(transposed: bool, spacing: int) -> Any:
+    """With a spacing of 2, every other row is skipped: these are the first halves of wider rows."""
+    six_rows, four_rows, one_row = (_register_tile(height, spacing) for height in (6, 4, 1))
 
-
-@routine
-def _all_rows(
-    out: Rows,
-    keep: Rows,
-    a: Scalars,
-    a_row: int,
-    a_step: int,
-    rows: int,
-    depth: int,
-    b: Rows,
-    step: int,
-) -> None:
-    while rows:
+    @separate
+    def multiply(
+        out: Rows, keep: Rows, a: Scalars, pitch: int, rows: int, depth: int, b: Rows
+    ) -> None:
+        row_step, depth_step = (1, pitch) if transposed else (pitch, 1)
         # Four rows still hide the latency of a multiply-add, so 8 is cut as 4 + 4, not 6 + 2.
-        if rows >= 6 and rows != 8 and rows != 9:
-            _six_rows(out, keep, a, a_row, a_step, depth, b, step)
-            done = 6
-        elif rows >= 4:
-            _four_rows(out, keep, a, a_row, a_step, depth, b, step)
-            done = 4
+        while rows >= 6 and rows != 8 and rows != 9:
+            six_rows(out, keep, a, row_step, depth_step, depth, b)
+            out, a, rows = out + 6 * spacing, a + 6 * row_step, rows - 6
+        while rows >= 4:
+            four_rows(out, keep, a, row_step, depth_step, depth, b)
+            out, a, rows = out + 4 * spacing, a + 4 * row_step, rows - 4
+        for r in range(rows):
+            one_row(out + r * spacing, keep, a + r * row_step, row_step, depth_step, depth, b)
+
+    return multiply
+
+
+def _product(transposed: bool) -> Any:
+    whole, half = _all_rows(transposed, 1), _all_rows(transposed, 2)
+
+    @inlined
+    def multiply(
+        out: Rows, keep: Rows, a: Scalars, pitch: int, rows: int, depth: int, b: Rows, width: int
+    ) -> None:
+        if 2 * width > out.lanes:
+            whole(out, keep, a, pitch, rows, depth, b)
         else:
-            _one_row(out, keep, a, a_row, a_step, depth, b, step)
-            done = 1
-        out, a, rows = at(out, out.scalars + done * step), a + done * a_row, rows - done
+            half(out.halves, keep.halves, a, pitch, rows, depth, b.halves)
+
+    return multiply
 
 
-@inlined
-def matmul(
-    out: Rows,
-    keep: Rows,
-    a: Scalars,
-    a_row: int,
-    a_step: int,
-    rows: int,
-    depth: int,
-    b: Rows,
-    step: int,
-    width: int,
-) -> None:
-    """Only the first `width` lanes are needed; the others may be left as they were."""
-    if 2 * width > out.lanes:
-        _all_rows(out, keep, a, a_row, a_step, rows, depth, b, step)
-    else:
-        _all_rows(out.halves, keep.halves, a, a_row, a_step, rows, depth, b.halves, step)
+matmul, matmul_transposed = _product(False), _product(True)

@@ -11,7 +11,7 @@ from headwise.cpu.kernels.pointers import (
     stored_as,
     transpose_square,
 )
-from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.routines import inlined, routine, separate
 from headwise.cpu.kernels.simd import any_lane, fma
 from headwise.cpu.records import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Operand
 
@@ -24,9 +24,9 @@ def locate(shape: Any, x: Operand, entry: int, head: int) -> int:
     address, steps = x.address + head * x.head_step, x.lead_steps
     for axis in range(shape.n_lead - 1):
         outer = entry // shape.lead[axis]
-        address += (entry - outer * shape.lead[axis]) * steps[axis]  # type: ignore[index]
+        address += (entry - outer * shape.lead[axis]) * steps[axis]
         entry = outer
-    return address + entry * steps[max(shape.n_lead - 1, 0)]  # type: ignore[index]
+    return address + entry * steps[max(shape.n_lead - 1, 0)]
 
 
 @inlined
@@ -49,7 +49,7 @@ def _convert_rows(
                 target.scalars[i] = at(source.scalars, first + i * column_step)[0]
 
 
-@routine
+@separate
 def read_rows(
     to: Rows, to_step: int, x: Operand, address: int, row_step: int, rows: int, n: int
 ) -> None:
@@ -92,7 +92,7 @@ def write_row(x: Operand, address: int, source: Rows, n: int, add: bool) -> None
             cell.float64[0] = source.scalars[i] + (cell.float64[0] if add else 0.0)
 
 
-@routine
+@separate
 def transpose(to: Rows, to_step: int, source: Rows, source_step: int, rows: int, n: int) -> None:
     """to[j][i] = source[i][j] for i < rows and j < n, both rounded up to whole squares."""
     side, size = to.squares.lanes, to.scalars.row_bytes

@@ -5,7 +5,7 @@ from typing import Any
 from headwise.cpu.kernels.forward import blank_hidden_values, open_job, weigh
 from headwise.cpu.kernels.jobs import worker
 from headwise.cpu.kernels.masking import visible_keys
-from headwise.cpu.kernels.matmul import matmul
+from headwise.cpu.kernels.matmul import matmul_transposed
 from headwise.cpu.kernels.operands import all_finite, fill, locate
 from headwise.cpu.kernels.pointers import at
 from headwise.cpu.kernels.routines import inlined
@@ -34,7 +34,7 @@ def _open_scratch(args: Forward) -> Any:
 
 @inlined
 def _attend_block(call: Call, work: Work, n_tiles: int, first: int, count: int) -> None:
-    pitch, d_v, lanes = work.value_pitch, call.d_v, work.scores.lanes
+    pitch, d_v = work.value_pitch, call.d_v
     read_keys(call, tile_at(work, 0), work.keys, work.key_pitch, call.k, first, count, call.d_k)
     read_keys(call, tile_at(work, 0), work.values, pitch, call.v, first, count, d_v)
     checked, finite = False, True
@@ -51,7 +51,7 @@ def _attend_block(call: Call, work: Work, n_tiles: int, first: int, count: int) 
             blank_hidden_values(call, work, tile, key, n)
             values = work.blanked.scalars
         weigh(call, work, tile, key, n)
-        matmul(tile.own, work.keep, values, 1, pitch, d_v, n, work.scores, lanes, tile.size)
+        matmul_transposed(tile.own, work.keep, values, pitch, d_v, n, work.scores, tile.size)
 
 
 @inlined

@@ -18,8 +18,9 @@ from numba.extending import intrinsic
 class Unlinked:
     """Stands in for the code library that Numba lowers a function into, and only keeps the IR."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.codegen = name, cpu_target.target_context.codegen()
+    def __init__(self, name: str, inlining: str) -> None:
+        self.name, self.inlining = name, inlining
+        self.codegen = cpu_target.target_context.codegen()
         self.sources: list[str] = []
         self.callees: list[Any] = []  # other routines, and Numba's own libraries
         self._reload_init: set[Any] = set()
@@ -28,6 +29,9 @@ class Unlinked:
         return self.codegen.create_library(self.name).create_ir_module(name)
 
     def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if self.inlining and not function.is_declaration:
+                function.attributes.add(self.inlining)
         self.sources.append(str(module))
 
     def add_linking_library(self, library: Any) -> None:
@@ -38,18 +42,18 @@ class Unlinked:
 
 
 @cache
-def lower(function: Callable[..., Any], given: tuple[Any, ...], inline: bool = False) -> Any:
+def lower(function: Callable[..., Any], given: tuple[Any, ...], inlining: str = "") -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
-    flags.nrt, flags.error_model, flags.forceinline = False, "numpy", inline
+    flags.nrt, flags.error_model = False, "numpy"
     contexts = cpu_target.typing_context, cpu_target.target_context
-    library = Unlinked(function.__qualname__)
+    library = Unlinked(function.__qualname__, inlining)
     return compiler.compile_extra(*contexts, function, given, None, flags, {}, library=library)
 
 
-def routine(function: Callable[..., Any], inline: bool = False) -> Any:
+def routine(function: Callable[..., Any], inlining: str = "") -> Any:
     def typer(_: Any, *given: Any) -> Any:
-        lowered = lower(function, tuple(map(types.unliteral, given)), inline)
+        lowered = lower(function, tuple(map(types.unliteral, given)), inlining)
 
         def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             context.add_linking_libs([lowered.library])
@@ -66,4 +70,9 @@ def routine(function: Callable[..., Any], inline: bool = False) -> Any:
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    return routine(function, inline=True)
+    return routine(function, "alwaysinline")
+
+
+def separate(function: Callable[..., Any]) -> Any:
+    """For a hot loop, which should not share the registers with its callers' variables."""
+    return routine(function, "noinline")

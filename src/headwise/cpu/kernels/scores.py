@@ -124,7 +124,6 @@ def score_tile(
     kind = prepare_scores(call, work, tile, key, n)
     if kind != EMPTY:
         scores, keys = work.scores, work.keys.scalars + (key - first) * work.key_pitch
-        q, lanes = tile.q, scores.lanes
-        matmul(scores, at(q, 0), keys, work.key_pitch, 1, n, call.d_k, q, lanes, tile.size)
+        matmul(scores, at(scores, 0), keys, work.key_pitch, n, call.d_k, tile.q, tile.size)
         finish_scores(call, work, tile, key, n, kind, cap_slopes)
     return kind

@@ -5,7 +5,7 @@ from math import inf, log
 from headwise.cpu.kernels.elementary import exp
 from headwise.cpu.kernels.operands import locate
 from headwise.cpu.kernels.pointers import Rows, at, full
-from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.routines import inlined, routine, separate
 from headwise.cpu.kernels.simd import Vec, fma, maximum, where
 from headwise.cpu.kernels.tiles import Tile, Work, gather, lane_offset
 from headwise.cpu.records import Call, Operand
@@ -17,7 +17,7 @@ def finite_top(top: Vec) -> Vec:
     return where(top == -inf, 0, top)
 
 
-@routine
+@separate
 def absorb(tile: Tile, scores: Rows, n: int, keep: Rows) -> None:
     """Turn scores into powers. `keep` gets the factor by which earlier sums now shrink."""
     top = other = old_top = tile.top[0]

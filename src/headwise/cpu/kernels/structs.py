@@ -1,4 +1,4 @@
-"""Pointers to records for Numba, with the fields of a NamedTuple class as attributes.
+"""Pointers to records for Numba, with the fields of a `records.Record` class as attributes.
 
 A record's type carries the kernel's row type, as `record.rows`. That one type sets the precision
 and the SIMD width of every routine that the record reaches.
@@ -74,7 +74,7 @@ def _lower_read(context: Any, builder: Any, owner: RecordType, record: Any, name
     if name in ("rows", "address") and name not in owner.record.__annotations__:
         return record if name == "rows" else builder.ptrtoint(record, I64)
     slot = _slot(context, builder, owner, record, name)
-    return slot if issubclass(owner.field(name)[1], tuple) else builder.load(slot)
+    return slot if issubclass(owner.field(name)[1], records.Record) else builder.load(slot)
 
 
 @lower_setattr_generic(RecordType)

@@ -11,7 +11,7 @@ from headwise.cpu.kernels.jobs import worker
 from headwise.cpu.kernels.masking import visible_keys
 from headwise.cpu.kernels.operands import fill, locate, transpose, write_row
 from headwise.cpu.kernels.pointers import Rows, at, full
-from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.routines import inlined, routine, separate
 from headwise.cpu.kernels.scores import EMPTY, block_keys, distances, open_block, score_tile
 from headwise.cpu.kernels.simd import any_lane, fma, max_lanes, maximum, sum_lanes, where
 from headwise.cpu.kernels.softmax import absorb, close_rows, finite_top
@@ -57,7 +57,7 @@ def _close(args: Summarize, work: Work, tile: Tile) -> None:
     fill(own + _TOP, args.top_k, -inf)
 
 
-@routine
+@separate
 def _rank(tile: Tile, scores: Rows, key: int, n: int, top_k: int) -> None:
     """Insert into each lane's sorted list. Only a larger score displaces, so ties keep order."""
     best, keys = tile.own + _TOP, (tile.own + _TOP + top_k).int32
@@ -78,7 +78,7 @@ def _rank(tile: Tile, scores: Rows, key: int, n: int, top_k: int) -> None:
                 )
 
 
-@routine
+@separate
 def _weigh(work: Work, tile: Tile, received: Rows, key: int, n: int) -> None:
     """Turn scores into weights, adding up entropy, distance and what each key receives."""
     scores, own, top = work.scores, tile.own, tile.top[0]

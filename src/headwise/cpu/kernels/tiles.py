@@ -4,7 +4,7 @@ A tile has one query in each lane, so a softmax along the keys needs no horizont
 Spare lanes of a ragged tile repeat its last query.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from headwise.cpu.kernels.operands import (
     CACHE_LINE,
@@ -18,10 +18,10 @@ from headwise.cpu.kernels.operands import (
 from headwise.cpu.kernels.pointers import Rows, at, malloc
 from headwise.cpu.kernels.routines import inlined, routine
 from headwise.cpu.kernels.structs import RowsField, record_at
-from headwise.cpu.records import Call, Operand, words
+from headwise.cpu.records import Call, Operand, Record, words
 
 
-class Tile(NamedTuple):
+class Tile(Record):
     entry: int
     first_head: int
     first_row: int
@@ -44,7 +44,7 @@ class Tile(NamedTuple):
     own: RowsField  # for the kernel's own use
 
 
-class Reach(NamedTuple):
+class Reach(Record):
     start: int  # of a term: some lane sees a key in [start, stop)
     stop: int
     core_start: int  # every lane's span covers [core_start, core_stop)
@@ -52,7 +52,7 @@ class Reach(NamedTuple):
     elementwise: int  # whether the test, or any test of the term, must look at each element
 
 
-class Work(NamedTuple):
+class Work(Record):
     """One thread's scratch."""
 
     memory: int
