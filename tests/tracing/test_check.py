@@ -180,6 +180,7 @@ def flagged(q, k, v, causal=False):
         with_weights,
         in_place,
         flagged,
+        lambda q, k, v, mask: attention_with()(q, k, v, mask[:, None, :, :]),
         lambda q, k, v: softmax(q @ k.T / len(k[0]) ** 0.5) @ v,
         lambda q, k, v, mask=None: torch.nn.functional.scaled_dot_product_attention(q, k, v, mask),
     ],

@@ -149,6 +149,7 @@ def test_text_stays_text(view):
     ("line", "message"),
     [
         ("''", "is empty"),
+        ("caf\udce9", "use UTF-8"),
         ("--context ' '", "context is empty"),
         ("--d-model 10 --heads 4", "not divisible"),
         ("--heads 4 --kv-heads 3", "multiple of"),

@@ -59,13 +59,14 @@ class _Examiner:
         if self.flag:
             keywords[self.flag] = mask is not None and self.mask is None
         if self.mask is None or mask is None:
-            outcome = self.learner.call(*arguments, **keywords)
-        else:
-            for form in mask, mask.astype(np.float64):  # torch refuses `1 - mask` for booleans
-                placed, named = ([form], {}) if self.mask_in_place else ([], {self.mask.name: form})
-                outcome = self.learner.call(*arguments, *placed, **keywords, **named)
-                if outcome.error is None:
-                    break
+            return Attempt(exercise, exercise.expected, self.learner.call(*arguments, **keywords))
+        outcomes = []
+        for form in _mask_forms(exercise, mask):
+            placed, named = ([form], {}) if self.mask_in_place else ([], {self.mask.name: form})
+            outcomes.append(self.learner.call(*arguments, *placed, **keywords, **named))
+            if outcomes[-1].error is None:
+                break
+        outcome = outcomes[0] if outcomes[-1].error else outcomes[-1]
         return Attempt(exercise, exercise.expected, outcome)
 
     def readings(self) -> list[tuple[MaskKind, ...]]:
@@ -81,6 +82,14 @@ class _Examiner:
         ]
 
 
+def _mask_forms(exercise: Exercise, mask: np.ndarray) -> Iterator[np.ndarray]:
+    """One mask as different functions want it. The next is tried only if one raises."""
+    first = next(iter(exercise.inputs.values()))
+    for lead in [(), (len(first),), (len(first), 1)] if first.ndim > 2 else [()]:
+        for dtype in bool, np.float64:  # torch refuses `1 - mask` for booleans
+            yield np.broadcast_to(mask, (*lead, *mask.shape)).astype(dtype)
+
+
 def examine(learner: Learner, kind: str) -> Report:
     examiner, layouts = _Examiner(learner, kind), _LAYOUTS[kind]
     sittings = {rank: examiner.sit(rank) for rank in layouts}
@@ -91,7 +100,7 @@ def examine(learner: Learner, kind: str) -> Report:
     if rank != max(layouts):
         notes.append(f"It does not take {layouts[max(layouts)]}.")
     if examiner.mask is not None:
-        notes.append("The mask was (n_q, n_k), with True for a visible key.")
+        notes.append("In the mask, True means that a key is visible.")
 
     for attempts in readings:
         if all(attempt.right for attempt in attempts):

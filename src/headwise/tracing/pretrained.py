@@ -30,7 +30,11 @@ def setting(
     `given` and decodes its own reply. `layer` is an index or a module's name.
     """
     model = loading.load_model(name)
-    prompts.check_takes(model, "input_ids")
+    if model.main_input_name != "input_ids":
+        raise ValueError(
+            f"explain follows a text, and {type(model).__name__} takes {model.main_input_name}; "
+            "`headwise survey` takes images too"
+        )
     with accelerated(model):  # refuses a model whose attention cannot be reached
         modules = attention_modules(model)
     names = list(modules)

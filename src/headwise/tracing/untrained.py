@@ -42,6 +42,8 @@ def words_of(name: str, text: str) -> list[str]:
     words = text.split()
     if not words:
         raise ValueError(f'{name} is empty; give some words, such as "{TEXT}"')
+    if any("\ud800" <= character <= "\udfff" for character in text):  # bytes Python cannot decode
+        raise ValueError(f"{name} holds bytes that are not in this locale's encoding; use UTF-8")
     return words
 
 
