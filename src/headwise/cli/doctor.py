@@ -1,0 +1,93 @@
+"""`headwise doctor`: what this machine runs, and whether the kernels are right on it."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.table import Table
+
+import headwise
+from headwise import cpu, masks, problem, reference
+from headwise.cli.console import print_json, progress, stdout
+from headwise.cpu import isa, store, threads
+from headwise.viewer.text import printable
+
+_PACKAGES = "numpy", "numba", "llvmlite", "torch", "transformers", "triton"
+_TOLERANCE_ULPS = 64
+
+
+def doctor(
+    float64: Annotated[
+        bool, typer.Option("--float64", help="Also compile and check the float64 kernels.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Describe this machine, compile the kernels ahead of use, and check them."""
+    facts, checks = _facts(), []
+    for dtype in ("float32", "float64") if float64 else ("float32",):
+        progress(f"Checking the {dtype} kernels against the reference...")
+        for name, got, wanted in _comparisons(dtype):
+            error = float(np.abs(got - wanted).max() / np.abs(wanted).max())
+            ok = bool(error <= _TOLERANCE_ULPS * np.finfo(dtype).eps)
+            shown = error if np.isfinite(error) else None
+            checks.append({"kernel": name, "type": dtype, "error": shown, "ok": ok})
+    healthy = all(check["ok"] for check in checks)
+    if as_json:
+        print_json({**facts, "checks": checks, "ok": healthy})
+    else:
+        _show(facts, checks, healthy)
+    if not healthy:
+        raise typer.Exit(1)
+
+
+def _facts() -> dict[str, Any]:
+    width = isa.current()
+    versions = {"headwise": headwise.__version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        versions |= {name: found.version for found in metadata.distributions(name=name)}
+    return {
+        "cpu": isa.target().cpu,
+        "instruction_set": width.name,
+        "vector_bits": 8 * width.register_bytes,
+        "threads": threads.available(),
+        "cache": str(store.folder()),
+        "versions": versions,
+    }
+
+
+def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Calls that between them run every kernel, each beside the reference's result."""
+    rng = np.random.default_rng(0)
+
+    def sample(n_q: int, n_k: int) -> problem.Problem:
+        q, k, v = (rng.standard_normal((2, n, 40)).astype(dtype) for n in (n_q, n_k, n_k))
+        mask = masks.causal() & (rng.random((n_q, n_k)) < 0.9)
+        return problem.build(q, k, v, problem.Options(mask))
+
+    few, many = sample(2, 2500), sample(150, 200)
+    yield "decode", cpu.forward(few)[0], reference.attention(few).out
+    exact, (out, stats) = reference.attention(many), cpu.forward(many)
+    yield "prefill", out, exact.out
+    dv = cpu.backward(many, out, stats, out, None)[2]
+    yield "backward", dv, exact.weights.swapaxes(-1, -2) @ out
+    yield "summarize", cpu.weights(many, np.arange(many.sizes.n_q)), exact.weights
+
+
+def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) -> None:
+    about = Table.grid(padding=(0, 2))
+    about.add_column(style="bold")
+    about.add_column(overflow="fold")
+    about.add_row("CPU", facts["cpu"])
+    about.add_row("Vectors", f"{facts['instruction_set']}, {facts['vector_bits']} bits")
+    about.add_row("Threads", str(facts["threads"]))
+    about.add_row("Kernel cache", printable(facts["cache"]))
+    about.add_row("Versions", ", ".join(" ".join(pair) for pair in facts["versions"].items()))
+    results = Table("Kernel", "Type", "Relative error", "", box=None, pad_edge=False)
+    for check in checks:
+        error = "NaN" if check["error"] is None else f"{check['error']:.1e}"
+        results.add_row(check["kernel"], check["type"], error, "ok" if check["ok"] else "WRONG")
+    verdict = "Every kernel agrees with" if healthy else "Some kernels DISAGREE with"
+    stdout().print(about, "", results, "", f"{verdict} the float64 reference.")
