@@ -46,10 +46,9 @@ class Mask:
         cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """torch.compile sends `&` and `|` with a tensor this way."""
-        operation = function.__name__.removeprefix("bitwise_").strip("_")
-        if operation in ("and", "rand"):
+        if function.__name__ in ("__and__", "__rand__", "bitwise_and", "and_"):
             return _as_mask(args[0]).__and__(args[1])
-        if operation in ("or", "ror"):
+        if function.__name__ in ("__or__", "__ror__", "bitwise_or", "or_"):
             return _as_mask(args[0]).__or__(args[1])
         return NotImplemented
 

@@ -90,4 +90,5 @@ def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) ->
         error = "NaN" if check["error"] is None else f"{check['error']:.1e}"
         results.add_row(check["kernel"], check["type"], error, "ok" if check["ok"] else "WRONG")
     verdict = "Every kernel agrees with" if healthy else "Some kernels DISAGREE with"
-    stdout().print(about, "", results, "", f"{verdict} the float64 reference.")
+    for part in about, "", results, "", f"{verdict} the float64 reference.":
+        stdout().print(part)
