@@ -113,7 +113,8 @@ def assert_same_as_eager(model, run):
 
 def output_and_gradients(model, given):
     output = model(**given)[0]
-    loss = (output * torch.randn(output.shape, generator=torch.Generator().manual_seed(3))).sum()
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(3))
+    loss = (output * direction.to(output.device)).sum()
     model.zero_grad()
     loss.backward()
     gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]

@@ -7,11 +7,11 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers_backend.pairs import assert_near, assert_same_as_eager, kernel_calls, text, tiny
 
 import headwise
 import headwise.compat.transformers
 from headwise.models.acceleration import accelerated, attention_modules
-from transformers_backend.pairs import assert_near, assert_same_as_eager, kernel_calls, text, tiny
 
 
 def mixed():
@@ -55,6 +55,13 @@ def test_accelerated_restores_the_model_even_after_an_error(already):
 def test_a_shared_module_is_listed_once():
     shared = nn.MultiheadAttention(8, 2)
     assert attention_modules(nn.Sequential(shared, shared)) == {"0": shared}
+
+
+def test_our_own_layer_needs_no_converting():
+    model = nn.Sequential(headwise.nn.MultiHeadAttention(8, 2))
+    with accelerated(model), kernel_calls(model) as calls:
+        model(torch.ones(1, 3, 8))
+    assert [module for module, _ in calls] == list(attention_modules(model).values()) == [model[0]]
 
 
 def test_a_subclass_without_a_source_file():

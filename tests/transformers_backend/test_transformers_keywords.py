@@ -5,12 +5,15 @@ import torch
 from torch import nn
 from transformers import masking_utils
 from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
+from transformers.models.phi4_multimodal.modeling_phi4_multimodal import (
+    Phi4MultimodalVisionAttention,
+)
+from transformers_backend.pairs import assert_near
 
 import headwise
 from headwise import masks
 from headwise.compat.transformers.forward import attention_forward
 from headwise.compat.transformers.lazy_mask import make_mask
-from transformers_backend.pairs import assert_near
 
 Q, K, V = torch.randn(3, 1, 2, 6, 4, generator=torch.Generator().manual_seed(0))
 
@@ -43,11 +46,13 @@ def test_keywords_without_a_mask(keywords, mask):
     assert_near(attend(**keywords), expected(mask=mask))
 
 
-def test_the_causal_flag_of_an_eager_only_architecture_is_not_trusted():
-    module = BridgeTowerSelfAttention.__new__(BridgeTowerSelfAttention)
+@pytest.mark.parametrize("kind", [BridgeTowerSelfAttention, Phi4MultimodalVisionAttention])
+def test_a_bidirectional_module_that_calls_itself_causal(kind):
+    module = kind.__new__(kind)
     nn.Module.__init__(module)
-    module.is_causal = True  # as in its bidirectional cross-modal layers
+    module.is_causal = True
     assert_near(attend(module=module), expected())
+    assert_near(attend(module=module, is_causal=False, sliding_window=2), expected())
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,10 @@
 """Whole models against their eager backend."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
-
-import headwise
-import headwise.compat.transformers
-from headwise.models.acceleration import accelerated, attention_modules
 from transformers_backend.pairs import (
     MODELS,
     assert_near,
@@ -19,6 +17,10 @@ from transformers_backend.pairs import (
     text,
     tiny,
 )
+
+import headwise
+import headwise.compat.transformers
+from headwise.models.acceleration import accelerated, attention_modules
 
 CONVERTIBLE = [name for name in MODELS if name != "mpnet"]
 WITH_BIAS = ("t5", "doge")
@@ -106,6 +108,12 @@ def test_packed_sequences_equal_separate_ones(name, described_by):
     with accelerated(model), kernel_calls(model) as calls:
         assert_near(model(ids, **given).logits, expected)
     assert all(is_structure(options) for _, options in calls)
+
+
+def test_a_decoder_layer_called_without_a_mask_is_causal_as_with_sdpa():
+    model, x = tiny("llama", "sdpa").model, torch.randn(1, 6, 32)
+    rotation = model.rotary_emb(x, torch.arange(6)[None])
+    assert_same_as_eager(model, lambda: [model.layers[0](x, position_embeddings=rotation)])
 
 
 def test_a_users_own_mask():
@@ -222,3 +230,14 @@ def test_pretrained_decoder(name):
         return real, *generated_logits(model, given, max_new_tokens=3)
 
     assert len(assert_same_as_eager(model, run)) == 4 * model.config.num_hidden_layers
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["bert", "llama", "gemma2", "t5"])
+def test_on_a_gpu(name):
+    model = tiny(name).cuda()
+    given, prompt = ({key: x.cuda() for key, x in d.items()} for d in (inputs(name), text("left")))
+    assert_same_as_eager(model, lambda: output_and_gradients(model, given))
+    for cache in ("dynamic", "static") if model.can_generate() else ():
+        settings = {"cache_implementation": cache, "disable_compile": True}
+        assert_same_as_eager(model, partial(generated_logits, model, prompt, **settings))

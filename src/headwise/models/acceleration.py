@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from headwise.compat import multihead
 from headwise.errors import needs_extra
+from headwise.nn import MultiHeadAttention
 
 with needs_extra("torch"):
     from torch import nn
@@ -55,10 +56,10 @@ def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _is_multihead(module: nn.Module) -> bool:
-    """One that `swap_in` has converted or would convert: it keeps the same object."""
-    if not isinstance(module, nn.MultiheadAttention):
-        return False
-    return isinstance(module, multihead.MultiheadAttention) or not multihead._has_own_forward(module)
+    """Our own layer, or one that `swap_in` has converted or would: it keeps the same object."""
+    if isinstance(module, MultiHeadAttention | multihead.MultiheadAttention):
+        return True
+    return isinstance(module, nn.MultiheadAttention) and not multihead._has_own_forward(module)
 
 
 def _convert(model: nn.Module) -> ExitStack:

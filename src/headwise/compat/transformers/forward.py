@@ -23,6 +23,13 @@ _REFUSED = {
     "block_table": "a paged cache",
 }
 
+# Bidirectional modules that say `is_causal = True`, even though their models support SDPA.
+_NOT_CAUSAL = (
+    "LightGlueAttention",
+    "Phi4MultimodalAudioAttention",
+    "Phi4MultimodalVisionAttention",
+)
+
 
 def attention_forward(
     module: nn.Module,
@@ -107,24 +114,27 @@ def _implied_mask(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> d
     causal = kwargs.get("is_causal")
     if causal is None:
         causal = getattr(module, "is_causal", False)
-    causal = causal and query.shape[2] > 1
     width = kwargs.get("sliding_window")  # counts the token itself, or is an inclusive pair
-    if not (causal or width) or _is_eager_only(type(module).__module__):
+    if not (causal or width):
+        return {}
+    source = type(module).__module__
+    # transformers' bidirectional layers go without a mask only when they see every key.
+    if source.startswith("transformers.") and not (
+        causal and _flag_is_sound(source, type(module).__name__)
+    ):
         return {}
     left, right = (width - 1, width - 1) if isinstance(width, int) else width or (None, None)
-    if causal:
+    if causal and query.shape[2] > 1:
         return {"mask": masks.window(left, 0), "offset": 0}  # any later keys are an empty cache
-    return {"mask": masks.window(left, right)}
+    return {} if width is None else {"mask": masks.window(left, right)}
 
 
 @torch.compiler.assume_constant_result
-def _is_eager_only(source: str) -> bool:
-    """Eager attention reads neither flag, so in a file without SDPA they can be wrong unnoticed."""
-    return source.startswith("transformers.") and not any(
-        getattr(member, "_supports_sdpa", False)
-        for member in vars(sys.modules[source]).values()
-        if isinstance(member, type)
-    )
+def _flag_is_sound(source: str, class_name: str) -> bool:
+    """Eager attention never reads `is_causal`, so in a file without SDPA it may well be wrong."""
+    classes = [member for member in vars(sys.modules[source]).values() if isinstance(member, type)]
+    with_sdpa = any(getattr(kind, "_supports_sdpa", False) for kind in classes)
+    return with_sdpa and class_name not in _NOT_CAUSAL
 
 
 def _sequences(query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Mask:

@@ -61,7 +61,7 @@ def both(first: Mask | None, second: Mask | None) -> Mask | None:
 
 
 def readable(x: Tensor) -> bool:
-    """Whether its values can be looked at without waiting for a device or fixing them in a trace."""
+    """Whether its values can be read without waiting for a device or fixing them in a trace."""
     return x.is_cpu and not masking_utils.is_tracing(x)
 
 
