@@ -27,8 +27,9 @@ class Contents(NamedTuple):
     def filled(self) -> tuple[Array, Array]:
         return self.k[..., : self.length, :], self.v[..., : self.length, :]
 
-    def extended(self, k: Array, v: Array) -> "Contents":
-        k, v = arrays.as_floats("k", k), arrays.as_floats("v", v)
+    def extended(
+        self, k: Array, v: Array, layer: Any = None, contexts: tuple[Array, ...] = ()
+    ) -> "Contents":
         if not _alike(k, v):
             raise TypeError(f"k is {_kind(k)} but v is {_kind(v)}; give one type and device")
         if k.ndim < 2 or k.shape[:-1] != v.shape[:-1]:
@@ -41,12 +42,8 @@ class Contents(NamedTuple):
             _check_continues("v", v, self.v)
         start, stop = self.length, self.length + k.shape[-2]
         fresh = start >= self.written
-        return self._replace(
-            k=_written_to(self.k, k, start, fresh),
-            v=_written_to(self.v, v, start, fresh),
-            length=stop,
-            written=max(stop, self.written),
-        )
+        k, v = _written_to(self.k, k, start, fresh), _written_to(self.v, v, start, fresh)
+        return Contents(k, v, stop, max(stop, self.written), layer, contexts)
 
 
 class KVCache:
@@ -75,6 +72,7 @@ class KVCache:
         """
         if self._contents.layer is not None:
             raise ValueError("this cache belongs to a layer, which alone appends to it")
+        k, v = arrays.as_floats("k", k), arrays.as_floats("v", v)
         self._contents = self._contents.extended(k, v)
         return self._contents.filled()
 

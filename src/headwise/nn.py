@@ -93,7 +93,7 @@ class MultiHeadAttention(torch.nn.Module):
             q, k, v = self._new_heads(q, x, context, held.length, positions)
             if cache is not None:
                 contexts = () if context is None else (context,)
-                held = held.extended(k, v)._replace(layer=weakref.ref(self), contexts=contexts)
+                held = held.extended(k, v, weakref.ref(self), contexts)
                 k, v = held.filled()  # (b, kv_heads, n_k, d_head or d_value)
 
         options["dropout"] = options.get("dropout", self.dropout) if self.training else 0.0

@@ -107,7 +107,8 @@ def test_compiles_whole_with_dynamic_shapes():
     compiled = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="aot_eager")
     q, k, v = doubles(2, 6, 5, 8), doubles(2, 3, 7, 8), doubles(2, 3, 7, 8)
     mask = torch.rand(6, 5, 7) < 0.8
-    assert_close(compiled(q, k, v, mask, enable_gqa=True), torchs(q, k, v, mask, enable_gqa=True))
+    got = compiled(q, k, v, mask, is_causal=True, enable_gqa=True)
+    assert_close(got, torchs(q, k, v, mask.tril(), enable_gqa=True))
 
 
 def test_bad_input_is_refused():

@@ -319,7 +319,7 @@ MASKS = {
     "padding": lambda ids: masks.padding(ids),
     "documents": lambda ids: masks.documents(ids) & masks.causal(),
     "packed": lambda ids: masks.packed([0, 2, 5], causal=True) | masks.lengths([1, 2]),
-    "array": lambda ids: ids[0] == ids[1, :, None],
+    "array": lambda ids: (ids[0] == ids[1, :, None]) & masks.window(1, None) | (ids[0] > 0),
 }
 
 
@@ -334,6 +334,16 @@ def test_compiles_with_a_mask_built_inside_or_outside(kind, inside):
     for ids in torch.randint(2, (2, 2, 5)):
         mask = MASKS[kind](ids)
         assert_alike(compiled(x, ids if inside else mask), reference(x, x, x, mask=mask), x)
+
+
+def test_a_window_offset_and_seed_may_vary_without_recompiling():
+    def run(x, left, offset, seed):
+        return attention(x, x, x, mask=masks.window(left, 0), offset=offset, dropout=0.1, seed=seed)
+
+    compiled, x = torch.compile(run, fullgraph=True, dynamic=True, backend="eager"), doubles(9, 7)
+    for numbers, stance in ((2, 3, 4), "default"), ((5, 2, 11), "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            assert_close(compiled(x, *numbers), run(x, *numbers))
 
 
 def test_a_compiled_call_checks_values():

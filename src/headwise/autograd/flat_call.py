@@ -72,7 +72,7 @@ def flatten(q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str) -> 
     offset, seed = options.offset, options.seed if options.dropout else None
     if not (offset is None or torch.compiler.is_compiling() or isinstance(offset, _TRACED)):
         spans.place(problem.measure(q.shape, k.shape, v.shape).scores, offset, arrays.HOST)
-    if isinstance(offset, int | torch.SymInt) and not isinstance(offset, bool):
+    if isinstance(offset, (int, torch.SymInt)) and not isinstance(offset, bool):
         numbers, offset = [*numbers, offset], None
     if seed is not None and not isinstance(seed, Tensor):
         seed = torch.tensor(
@@ -106,4 +106,4 @@ def _floats(name: str, x: Any) -> Tensor | None:
 
 
 def _number(name: str, x: Any) -> float:
-    return float(x) if isinstance(x, float | int | torch.SymFloat) else problem._finite(name, x)
+    return float(x) if isinstance(x, (float, int, torch.SymFloat)) else problem._finite(name, x)

@@ -32,7 +32,7 @@ class Settings(NamedTuple):
 
     def reach(self) -> tuple[int | None, int | None]:
         """How far a query sees to the left and right, with None for flash-attn's -1."""
-        if not isinstance(self.window_size, tuple | list) or len(self.window_size) != 2:
+        if not isinstance(self.window_size, (tuple, list)) or len(self.window_size) != 2:
             raise TypeError(f"window_size must be (left, right), not {self.window_size!r}")
         left, right = (arrays.whole_number("window_size", bound) for bound in self.window_size)
         return None if left < 0 else left, 0 if self.causal else None if right < 0 else right
