@@ -111,7 +111,7 @@ def test_an_encoder_decoder_answers_through_cross_attention(run):
 
 
 def test_a_real_model_finds_the_passage_that_it_copied_from():
-    text = "The pier is long. The ferry is called Marigold Star. Dogs are welcome.\nWhat is the ferry called?"
+    text = "It rains. The ferry is called Marigold Star. Dogs may come.\nWhat is it called?"
     arguments = ["survey", "distilbert/distilgpt2", text, "--answer", "Marigold Star", "--json"]
     best = report(CliRunner().invoke(app, arguments))["passages"][0]
     assert best["text"] == "The ferry is called Marigold Star."

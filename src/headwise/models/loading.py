@@ -35,7 +35,10 @@ def load_tokenizer(name: str, download: bool = True) -> Any:
 
 def load_image_processor(name: str) -> Any:
     with _loading("an image processor", name):
-        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        # In transformers 5.17, the same name at the top level asks for torchvision.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
 
 def positions(model: Any, decoder: bool = False) -> int | None:

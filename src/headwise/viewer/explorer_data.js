@@ -98,8 +98,24 @@ function strength(weight, peak) {
   return weight > 0 ? Math.sqrt(weight / peak) : 0;
 }
 
-/** A canvas with a pixel for each cell. Hidden cells are clear, and NaN is orange. */
-function paint(canvas, rows, columns, values, peak) {
+/** Shrinks by the largest weight, so that one sharp weight is still seen. */
+function shrink(map, rows, columns) {
+  const cells = new Float32Array(rows * columns).fill(HIDDEN);
+  for (let row = 0; row < map.rows; row++) {
+    const start = Math.floor(row * rows / map.rows) * columns;
+    for (let column = 0; column < map.columns; column++) {
+      const cell = start + Math.floor(column * columns / map.columns);
+      cells[cell] = Math.max(cells[cell], map.values[row * map.columns + column]);
+    }
+  }
+  return cells;
+}
+
+/** A pixel for each cell, as far as they fit. Hidden cells are clear, and NaN is orange. */
+function paint(canvas, map, height, width) {
+  const fit = (cells, pixels) => clamp(Math.floor(pixels), 1, cells);
+  const rows = fit(map.rows, height), columns = fit(map.columns, width);
+  const values = shrink(map, rows, columns), { peak } = map;
   canvas.width = columns;
   canvas.height = rows;
   const image = new ImageData(columns, rows);

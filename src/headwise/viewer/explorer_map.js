@@ -16,7 +16,7 @@ class HeadMap {
       this.pan(...step[event.key]);
     });
     byId("pooling").addEventListener("change", () => this.look(this.view));
-    new ResizeObserver(() => this.head && this.draw()).observe(this.canvas);
+    new ResizeObserver(() => this.head && this.use(this.map)).observe(this.canvas);
   }
 
   /** The zoom stays as it is from head to head, while they are over the same tokens. */
@@ -77,19 +77,21 @@ class HeadMap {
 
   use(map, status = "") {
     this.map = map;
-    this.picture = paint(element("canvas"), map.rows, map.columns, map.values, map.peak);
+    this.picture = null;
     byId("peak").textContent = map.peak.toPrecision(2);
     byId("pooling").hidden = !map.pooled;
     byId("map-note").classList.toggle("pooled", map.pooled);
-    byId("map-note").replaceChildren(...this.note(map, status));
     byId("readout").textContent = "";
     this.draw();
+    byId("map-note").replaceChildren(...this.note(map, status));
   }
 
   note(map, status) {
     if (!map.pooled) {
       const rounding = map.rough ? ", rounded to about 0.01" : "";
-      return [element("b", {}, "Exact."), ` Each cell is one weight${rounding}. ${status}`];
+      const shrunk = this.picture?.width < map.columns || this.picture?.height < map.rows;
+      const pixels = shrunk ? " Until you zoom in, a pixel shows the largest of several." : "";
+      return [element("b", {}, "Exact."), ` Each cell is one weight${rounding}.${pixels} ${status}`];
     }
     const size = (n, cells) => Math.ceil(n / cells).toLocaleString("en");
     const cell = `${size(map.q1 - map.q0, map.rows)} × ${size(map.k1 - map.k0, map.columns)}`;
@@ -126,8 +128,8 @@ class HeadMap {
     pen.stroke();
     const [left, top] = [this.x(map.k0), this.y(map.q0)];
     const [width, height] = [this.x(map.k1) - left, this.y(map.q1) - top];
-    // Dropping pixels would lose sharp weights, so a map that is shrunk is blended instead.
-    pen.imageSmoothingEnabled = Math.min(width / map.columns, height / map.rows) * devicePixelRatio < 1;
+    this.picture ??= paint(element("canvas"), map, height * devicePixelRatio, width * devicePixelRatio);
+    pen.imageSmoothingEnabled = false;
     pen.drawImage(this.picture, left, top, width, height);
 
     pen.strokeStyle = cssColour(theme.rgb("negative"));

@@ -29,20 +29,6 @@ function badge(role) {
   return element("span", { class: "badge", style, "data-role": role, "aria-hidden": true }, letter);
 }
 
-/** Shrinks by the largest weight, so that one sharp weight is still seen. */
-function paintThumbnail(canvas, map) {
-  const rows = Math.min(map.rows, THUMBNAIL_CELLS), columns = Math.min(map.columns, THUMBNAIL_CELLS);
-  const cells = new Float32Array(rows * columns).fill(HIDDEN);
-  for (let row = 0; row < map.rows; row++) {
-    const start = Math.floor(row * rows / map.rows) * columns;
-    for (let column = 0; column < map.columns; column++) {
-      const cell = start + Math.floor(column * columns / map.columns);
-      cells[cell] = Math.max(cells[cell], map.values[row * map.columns + column]);
-    }
-  }
-  paint(canvas, rows, columns, cells, map.peak);
-}
-
 class Overview {
   constructor(onChoose) {
     this.onChoose = onChoose;
@@ -89,7 +75,9 @@ class Overview {
   }
 
   paint() {
-    for (const [head, tile] of this.tiles) paintThumbnail(tile.firstChild, savedMap(head));
+    for (const [head, tile] of this.tiles) {
+      paint(tile.firstChild, savedMap(head), THUMBNAIL_CELLS, THUMBNAIL_CELLS);
+    }
   }
 
   sort(name) {
