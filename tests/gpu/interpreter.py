@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -11,7 +12,8 @@ def adjust(patch):
     patch.setattr(builder, "create_dot", _dot)
     # It works out overflow assertions for every integer operation, and then ignores them.
     patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    # It patches all of triton.language at each inner call, though the launch has done so.
+    # It patches all of triton.language at each inner call. Once is enough.
+    interpreter._patch_lang(tl.sum.fn)
     patch.setattr(interpreter.InterpretedFunction, "__call__", _call)
 
 
