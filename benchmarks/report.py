@@ -128,12 +128,12 @@ def _machines(sections: Sections) -> str:
     for name, section in sections.items():
         s = section["setting"]
         versions = ", ".join(f"{package} {number}" for package, number in s["versions"].items())
-        text = f"{s['cpu']}, {s['instruction_set']} kernels, {s['threads']} threads; {versions}."
+        text = f"{s['cpu']}, {s['instruction_set']} kernels, threads: {s['threads']}; {versions}."
         if s["shrink"] != 1:
             text += f" **Lengths were divided by {s['shrink']}, so the targets do not apply.**"
         fewest = min((r.get("pairs", FULL_PAIRS) for r in section["records"]), default=FULL_PAIRS)
         if fewest < FULL_PAIRS:
-            text += f" Only {fewest} pairs."
+            text += f" Pairs: only {fewest}."
         measured.setdefault(text, []).append(name)
     if len(measured) == 1:
         return next(iter(measured))

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 
-from benchmarks import kernels, memory, models, ring, seeing, startup, sweep
+from benchmarks import kernels, memory, models, ring, schedule, seeing, startup, sweep
 from benchmarks.jobs import Job, Plan
 
 
 def _schedule(plan: Plan) -> list[Job]:
     return [
         Job(record["row"], partial(dict, record), str(record["cores"]))
-        for record in import_module("benchmarks.schedule").simulate()
+        for record in schedule.simulate()
     ]
 
 
