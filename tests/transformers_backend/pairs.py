@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import pytest
 import torch
 import transformers
 
@@ -41,6 +42,7 @@ MODELS = {
         "Llama4ForCausalLM",
         _DECODER | _EXPERTS | {"attention_chunk_size": 6, "intermediate_size_mlp": 32},
     ),
+    "falcon": ("FalconForCausalLM", _TEXT | _LAYERS | {"alibi": True}),
     "doge": ("DogeForCausalLM", _DECODER),
     "t5": (
         "T5ForConditionalGeneration",
@@ -55,6 +57,8 @@ MODELS = {
 def tiny(name, implementation="eager", **changes):
     class_name, sizes = MODELS[name]
     kind = getattr(transformers, class_name)
+    if name == "falcon" and not kind._can_set_attn_implementation():
+        pytest.skip("in this release Falcon computes its attention itself")
     torch.manual_seed(0)
     model = kind(kind.config_class(**sizes | changes, attn_implementation=implementation))
     with torch.no_grad():  # default weights give nearly uniform attention, which hides faults

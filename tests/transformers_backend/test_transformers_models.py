@@ -23,7 +23,7 @@ import headwise.compat.transformers
 from headwise.models.acceleration import accelerated, attention_modules
 
 CONVERTIBLE = [name for name in MODELS if name != "mpnet"]
-WITH_BIAS = ("t5", "doge")
+WITH_BIAS = ("t5", "doge", "falcon")
 
 
 @pytest.mark.parametrize("name", CONVERTIBLE)
@@ -54,6 +54,8 @@ def test_a_learned_bias_and_sinks_get_their_own_gradients(name, part):
     "name", ["gpt2", "llama", "mistral", "gemma2", "gpt_oss", "llama4", "t5", "bart"]
 )
 def test_generate_from_a_left_padded_batch(name, cache):
+    if (name, cache) == ("llama4", "static") and transformers.__version__.startswith("5.17."):
+        pytest.skip("this release cannot generate so with any backend")
     model = tiny(name)
     calls = assert_same_as_eager(
         model, lambda: generated_logits(model, text("left"), cache_implementation=cache)
@@ -129,7 +131,7 @@ def test_a_users_own_mask():
 
 
 @pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize("name", ["bert", "gemma2", "gpt_oss", "t5", "vit"])
+@pytest.mark.parametrize("name", ["bert", "falcon", "gemma2", "gpt_oss", "t5", "vit"])
 def test_output_attentions(name, gradients):
     model = tiny(name)
 

@@ -51,7 +51,7 @@ def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if _is_multihead(module) or (backend and backend.calls_interface(type(module)))
+        if _is_multihead(module) or (backend and backend.calls_interface(module))
     }
 
 

@@ -68,7 +68,7 @@ def attention_forward(
         options["dropout"] = dropout
     options["scale"] = scaling
 
-    with_weights = _wants_weights(kwargs)
+    with_weights = _wants_weights(module, kwargs)
     if with_weights and "dropout" in options:  # so that they show what the output dropped
         options["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
     if query.dtype == key.dtype == value.dtype:
@@ -160,12 +160,14 @@ def _chosen_keys(module: nn.Module, indices: Tensor, key: Tensor) -> Tensor:
     return chosen.scatter(-1, columns, True)[:, None, :, :n_k]
 
 
-def _wants_weights(kwargs: dict[str, Any]) -> bool:
+def _wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     """Not every model passes `output_attentions` down, so transformers' recorder is asked too."""
     if kwargs.get("output_attentions"):
         return True
     if torch.compiler.is_compiling() and not _active_collector.compiling:
         return False  # the recorder is then a context variable, which Dynamo cannot read
+    if type(module).__name__ == "FalconAttention":  # has no recorder, and keeps the flag to itself
+        return bool(sys._getframe(2).f_locals.get("output_attentions"))
     recording = _active_collector.get()
     return bool(recording) and any("attentions" in name for name in recording)
 

@@ -29,9 +29,14 @@ def register() -> None:
     )
 
 
+def calls_interface(module: nn.Module) -> bool:
+    """Whether it looks its attention function up in transformers' registry."""
+    kind: type = type(module)
+    return _names_registry(kind)
+
+
 @cache
-def calls_interface(kind: type) -> bool:
-    """Whether modules of this class look their attention function up in transformers' registry."""
+def _names_registry(kind: type) -> bool:
     if issubclass(kind, PreTrainedModel):  # it reads the registry only to validate a name
         return False
     members = (member for base in kind.__mro__ for member in vars(base).values())
@@ -47,7 +52,8 @@ def bypasses_interface(module: nn.Module) -> bool:
     if not isinstance(module, PreTrainedModel):
         return False
     # transformers decides from a class's source file, which says nothing about a user's subclass.
-    for base in type(module).__mro__:
+    bases: tuple[Any, ...] = type(module).__mro__
+    for base in bases:
         if base.__module__.startswith("transformers.models.") and issubclass(base, PreTrainedModel):
             return not base._can_set_attn_implementation()
     return False
@@ -80,7 +86,7 @@ def select(model: nn.Module) -> Callable[[], None]:
 
 
 def holds_attention(module: nn.Module) -> bool:
-    return any(calls_interface(type(part)) for part in module.modules())
+    return any(calls_interface(part) for part in module.modules())
 
 
 def _refusing_bypass(check: Callable[..., str]) -> Callable[..., str]:
