@@ -1,7 +1,7 @@
 """Compare every transformers architecture with its eager backend, and write the table of results.
 
     python scripts/sweep_architectures.py              # all; rewrites docs/architectures.md
-    python scripts/sweep_architectures.py llama t5     # only these; prints their results
+    python scripts/sweep_architectures.py llama t5     # only these, and their rows
 
 Each runs in a forked child, one at a time, under limits on memory and time. It downloads nothing.
 The exit status is 1 if any architecture is wrong.
@@ -12,11 +12,13 @@ import gc
 import logging
 import multiprocessing
 import os
+import re
 import resource
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +40,9 @@ PAGE = Path(__file__).parent.parent / "docs" / "architectures.md"
 RESULTS_HEADING = "## Results"
 MAX_BYTES, MAX_CPU_SECONDS, MAX_WALL_SECONDS = 10 * 2**30, 30, 300
 TOLERANCE = 1e-4
+# These carry the state at left padding on to real tokens. There a query sees no key, and eager
+# attention averages every value, future ones too, where SDPA and headwise give 0.
+READS_PADDING = ("recurrent_gemma",)
 
 
 class Result(NamedTuple):
@@ -71,10 +76,16 @@ def architectures() -> dict[str, str]:
 def examine(class_name: str) -> Result:
     kind = getattr(transformers, class_name)
     refused_at_load = _refused_at_load(kind)
-    built = False
+    built = lost_attention = False
     for model in tiny_models(kind):
         built = True
         if not attention_modules(model):
+            if (
+                hasattr(sys.modules[kind.__module__], "ALL_ATTENTION_FUNCTIONS")
+                and not refused_at_load
+            ):
+                lost_attention = True  # as when a hybrid is cut off before its first such layer
+                continue
             try:
                 headwise.accelerate(model)
             except ValueError as error:
@@ -87,6 +98,8 @@ def examine(class_name: str) -> Result:
             return Result("wrong", str(mismatch))
         except NotImplementedError as error:
             return Result("refused", "passes " + str(error).split(" passes ")[1].split()[0])
+    if lost_attention:
+        return Result("not checked", "the tiny model has no attention to convert")
     if refused_at_load and not built:
         return Result("refused", "its own attention, when named at load time")
     return Result("not checked", "no input found that runs" if built else "could not be built tiny")
@@ -113,9 +126,10 @@ def _compare_parts(model: nn.Module) -> Result | None:
             continue
         inputs = next((x for x in guess_inputs(part) if _eager(partial(_outputs, part, x))), None)
         for name in _checks(part) if inputs else ():
-            if found := _check(model, part, name, inputs):
-                reached |= found
-                checks[name] = None
+            with _baseline(part, name) as label:
+                if found := _check(model, part, name, inputs):
+                    reached |= found
+                    checks[label] = None
     if not reached:
         return None
     detail = ", ".join(checks)
@@ -126,6 +140,17 @@ def _compare_parts(model: nn.Module) -> Result | None:
 
 def _checks(part: Any) -> list[str]:
     return list(CHECKS) if part.can_generate() else ["outputs", "gradients"]
+
+
+@contextmanager
+def _baseline(part: Any, check: str) -> Iterator[str]:
+    """Put the model on the backend that this check compares with, and say so if it is not eager."""
+    if part.config.model_type not in READS_PADDING or check in ("outputs", "gradients"):
+        yield check
+        return
+    part.set_attn_implementation("sdpa")
+    yield f"{check} (against SDPA)"
+    part.set_attn_implementation("eager")
 
 
 def _check(model: nn.Module, part: nn.Module, name: str, inputs: Any) -> set[nn.Module]:
@@ -254,7 +279,12 @@ def warm_up() -> None:
             run(model.to(dtype), next(guess_inputs(model)))
 
 
-def write_page(results: dict[str, Result]) -> None:
+def write_page(fresh: dict[str, Result], known: Iterable[str]) -> None:
+    """Replace these model types' rows, and keep the others."""
+    introduction, _, table = PAGE.read_text(encoding="utf-8").partition(RESULTS_HEADING)
+    rows = re.findall(r"^\| `(.+?)` \| (.+?) \| (.+) \|$", table, re.MULTILINE)
+    merged = {name: Result(verdict, detail) for name, verdict, detail in rows} | fresh
+    results = {name: merged[name] for name in known if name in merged}
     counts = Counter(result.verdict for result in results.values())
     verdicts = "right", "partly checked", "refused", "not checked", "wrong"
     lines = [
@@ -265,7 +295,6 @@ def write_page(results: dict[str, Result]) -> None:
         "|---|---|---|",
         *(f"| `{name}` | {verdict} | {detail} |" for name, (verdict, detail) in results.items()),
     ]
-    introduction = PAGE.read_text(encoding="utf-8").partition(RESULTS_HEADING)[0]
     PAGE.write_text(introduction + "\n".join(lines) + "\n", encoding="utf-8")
 
 
@@ -290,8 +319,7 @@ def main() -> int:
         results[name] = examine_in_child(known[name])
         print(f"{name}: {results[name].verdict} ({results[name].detail})", flush=True)
     gc.unfreeze()
-    if not chosen:
-        write_page(results)
+    write_page(results, known)
     return int(any(result.verdict == "wrong" for result in results.values()))
 
 

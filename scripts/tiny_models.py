@@ -25,7 +25,8 @@ _DEPTHS = """
 4 num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num
 2 num_experts_per_tok moe_topk moe_k top_k_experts
 1 n_group topk_group first_k_dense_replace n_shared_experts index_kpool word_timestamp_layer
-2 index_num_heads
+2 index_num_heads attn_layer_period
+1 attn_layer_offset
 4 prediction_length
 6 attention_chunk_size
 7 sliding_window sliding_window_size
@@ -52,6 +53,14 @@ _REQUIRED = """
 vocab_size sliding_window head_dim num_key_value_heads num_experts n_routed_experts
 num_experts_per_tok top_k_experts moe_intermediate_size n_shared_experts prediction_length
 """
+
+# Defaults that build no model, or one without attention.
+_FILLED = {
+    "vocabulary_map": {"<image>": 99},
+    "attn_layer_indices": [1],
+    "self_attn": True,
+    "default_language": "en_XX",
+}
 
 
 def tiny_models(kind: type) -> Iterator[nn.Module]:
@@ -112,8 +121,8 @@ def _shrunk(default: Any, sizes: dict[str, int]) -> Any:
             changes[name] = ResNetConfig(embedding_size=32, hidden_sizes=[32] * 4, **stages)
         elif name == "vision_feature_layer" and sizes and isinstance(value, list | tuple):
             changes[name] = [1] * len(value)
-        elif name == "vocabulary_map":
-            changes[name] = {"<image>": 99}
+        elif name in _FILLED and not value:
+            changes[name] = _FILLED[name]
         elif isinstance(value, PreTrainedConfig):
             changes[name] = _shrunk(value, sizes)
         elif name in sizes and (
@@ -129,6 +138,8 @@ def _shrunk(default: Any, sizes: dict[str, int]) -> Any:
             changes[name] = 4 * patch if type(patch) is int and patch > 7 else value
     layers = changes.get("num_hidden_layers")
     kinds = list(dict.fromkeys(vars(default).get("layer_types") or ()))
+    if kinds in (["mamba"], ["linear_attention"]):
+        kinds.append("full_attention")
     if layers and len(kinds) > 1 and "layer_types" in fields:  # keep one of each kind of layer
         changes["layer_types"] = (kinds * layers)[:layers]
     return type(default)(**changes)
