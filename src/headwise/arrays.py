@@ -34,13 +34,12 @@ def library(x: Array) -> Any:
 
 
 def type_name(x: Array) -> str:
-    """The element type as both libraries call it: "float32", "bool"..."""
-    dtype = x.dtype
-    name = _TYPE_NAMES.get(dtype)
-    if name is None:
-        name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
-        _TYPE_NAMES[dtype] = name
-    return name
+    return _TYPE_NAMES.get(x.dtype) or _TYPE_NAMES.setdefault(x.dtype, name_of(x.dtype))
+
+
+def name_of(dtype: Any) -> str:
+    """An element type as both libraries call it: "float32", "bool"..."""
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def is_integer(x: Array) -> bool:
@@ -49,7 +48,7 @@ def is_integer(x: Array) -> bool:
 
 def accumulation_type(x: Array) -> Any:
     """The type in which sums over `x` are taken, as a type of `x`'s library."""
-    xp = library(x)
+    xp = np if isinstance(x, np.ndarray) else sys.modules["torch"]
     return xp.float64 if x.dtype == xp.float64 else xp.float32
 
 
@@ -124,10 +123,18 @@ def empty_heads(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
     Joining the heads of a model's output then copies nothing.
     """
-    steps = model.strides if isinstance(model, np.ndarray) else model.stride()
-    if len(steps) > 2 and 0 < steps[-3] < steps[-2]:
-        return empty(model, (*shape[:-3], shape[-2], shape[-3], shape[-1]), dtype).swapaxes(-3, -2)
-    return empty(model, shape, dtype)
+    in_numpy = isinstance(model, np.ndarray)
+    steps = model.strides if in_numpy else model.stride()
+    if len(steps) < 3 or not 0 < steps[-3] < steps[-2]:
+        return empty(model, shape, dtype)
+    *lead, heads, n, d = shape
+    if in_numpy:
+        return np.empty((*lead, n, heads, d), dtype).swapaxes(-3, -2)
+    strides, entry = [d, heads * d, 1], n * heads * d  # not a view, which autograd would restrict
+    for size in lead[::-1]:
+        strides.insert(0, entry)
+        entry = entry * size
+    return model.new_empty_strided(shape, strides, dtype=dtype)
 
 
 class Space(NamedTuple):

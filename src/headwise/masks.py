@@ -9,6 +9,7 @@ array([[1, 1, 0, 0],
        [1, 1, 1, 1]])
 """
 
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -102,14 +103,21 @@ class Mask:
 
     def _lower(self, frame: spans.Frame, offset_given: bool) -> tuple[spans.Term, ...]:
         """Lower once for all the layers of a model, which pass the same mask at the same sizes."""
-        if type(frame.offset) is not int or any(
-            rule.kind == "array" for term in self._rules for rule in term
-        ):  # the caller owns those arrays, and may have changed them
+        if type(frame.offset) is not int:
+            return spans.lower(self._rules, frame, offset_given)
+        holding = [rule.kind for term in self._rules for rule in term if rule.arrays]
+        if not holding and frame.space is arrays.HOST:
+            return _lower_numbers(self._rules, frame, offset_given)
+        if "array" in holding:  # the caller owns those, and may have changed them
             return spans.lower(self._rules, frame, offset_given)
         key, last = (frame, offset_given), self._last_lowering
         if last is None or last[0] != key:
             last = self._last_lowering = key, spans.lower(self._rules, frame, offset_given)
         return last[1]
+
+
+# A mask of numbers alone, such as causal(), is often written anew for each call.
+_lower_numbers = lru_cache(maxsize=8)(spans.lower)
 
 
 def causal() -> Mask:

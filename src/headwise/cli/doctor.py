@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from typing import Annotated, Any
 
@@ -47,7 +48,8 @@ def _facts() -> dict[str, Any]:
     width = isa.current()
     versions = {"headwise": headwise.__version__, "python": platform.python_version()}
     for name in _PACKAGES:
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     return {
         "cpu": isa.target().cpu,
         "instruction_set": width.name,

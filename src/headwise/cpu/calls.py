@@ -31,7 +31,7 @@ def describe(
     tests = []
     for term in problem.terms:
         tests.append(Test.pack(SPAN, operand(term.start), operand(term.stop)))
-        tests += [Test.pack(ARRAY, operand(x), _scan(x, sizes.n_k, alive)) for x in term.arrays]
+        tests += [Test.pack(ARRAY, operand(x), _scan(x, problem, alive)) for x in term.arrays]
         tests += [Test.pack(IDS, operand(ours), operand(theirs)) for ours, theirs in term.ids]
     rate, kv_group, per_entry = problem.dropout, sizes.group, isinstance(offset, np.ndarray)
     first_seed, second_seed = dropout.seed_words(problem.seed) if rate else (0, 0)
@@ -63,7 +63,7 @@ def describe(
         operand(offset) if per_entry else ABSENT,
         operand(chosen),
         operand(problem.bias),
-        ABSENT if problem.bias is None else _scan(problem.bias, sizes.n_k, alive),
+        ABSENT if problem.bias is None else _scan(problem.bias, problem, alive),
         operand(problem.alibi),
         operand(problem.sinks),
         len(problem.terms) or 1,
@@ -72,8 +72,9 @@ def describe(
     )
 
 
-def _scan(array: Array, n_k: int, alive: list[Any]) -> bytes:
+def _scan(array: Array, problem: Problem, alive: list[Any]) -> bytes:
     """Find each row's visible stretch once, for all the heads that share the row."""
+    n_k, double = problem.sizes.n_k, problem.q.itemsize == 8
     if n_k < _MIN_SCANNED_KEYS:
         return ABSENT
     steps = array.stride() if is_tensor(array) else array.strides
@@ -95,5 +96,5 @@ def _scan(array: Array, n_k: int, alive: list[Any]) -> bytes:
         operand(array),
         operand(extents),
     )
-    threads.run(store.kernel("scan", False), scan, threads.worth(4 * total * n_columns))
+    threads.run(store.kernel("scan", double), scan, threads.worth(4 * total * n_columns))
     return operand(extents)

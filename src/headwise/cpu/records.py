@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from headwise.arrays import Array, type_name
+from headwise.arrays import Array, name_of
 from headwise.problem import MAX_LEADING_AXES
 
 FLOAT32, FLOAT64, FLOAT16, BFLOAT16, BOOL, INTEGER = range(6)
@@ -46,6 +46,10 @@ class Record:
 
 class Axes(Record):
     """One number for each leading axis, the batch first and then outward."""
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, axis: int) -> int: ...
 
 
 class Operand(Record):
@@ -222,14 +226,16 @@ def operand(x: Array | None) -> bytes:
     if x is None:
         return ABSENT
     if isinstance(x, np.ndarray):
-        return _WORD.pack(address(x)) + _layout(x.shape, x.strides, 1, type_name(x))
-    return _WORD.pack(x.data_ptr()) + _layout(x.shape, x.stride(), x.itemsize, type_name(x))
+        layout = _layout(x.shape, x.strides, x.dtype)
+        return _WORD.pack(address(x)) + layout
+    return _WORD.pack(x.data_ptr()) + _layout(x.shape, x.stride(), x.dtype)
 
 
 @lru_cache(maxsize=512)
-def _layout(shape: tuple[int, ...], strides: tuple[int, ...], unit: int, name: str) -> bytes:
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> bytes:
+    unit = 1 if isinstance(dtype, np.dtype) else dtype.itemsize  # torch counts in elements
     steps = [0 if size == 1 else unit * step for size, step in zip(shape, strides, strict=True)]
-    packed = struct.pack(f"{len(steps) + 1}q", _KINDS[name], *steps[::-1])
+    packed = struct.pack(f"{len(steps) + 1}q", _KINDS[name_of(dtype)], *steps[::-1])
     return packed.ljust(len(ABSENT) - 8, b"\0")
 
 

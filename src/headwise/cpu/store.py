@@ -18,7 +18,9 @@ from typing import NamedTuple
 
 from headwise.cpu import isa, linking
 
-NAMES = "prefill", "decode", "merge", "backward", "summarize", "scan"
+# Small, and needed only by some masks and shapes. They come with the others, so that none of those
+# ever waits for the compiler.
+_COMPANIONS = "merge", "scan"
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 _CHECKSUM_BYTES = 32
@@ -36,6 +38,8 @@ _lock = threading.Lock()
 def kernel(name: str, double: bool) -> Kernel:
     key = name, double, isa.current()
     if key not in _loaded:
+        for companion in () if name in _COMPANIONS else _COMPANIONS:
+            kernel(companion, double)
         with _lock:
             if key not in _loaded:
                 address = linking.link(_object_code(*key), isa.target())

@@ -33,6 +33,7 @@ from headwise.cpu.kernels.tiles import (
     Tile,
     Work,
     gather,
+    key_address,
     load_queries,
     open_work,
     padded,
@@ -158,8 +159,7 @@ def _add_to_keys(
 def _write_key_sums(
     call: Call, work: Work, x: Operand, sums: Rows, first: int, count: int, d: int
 ) -> None:
-    tile = tile_at(work, 0)
-    base = locate(call, x, tile.entry, tile.first_head // call.kv_group) + first * x.row_step
+    base = key_address(call, tile_at(work, 0), x, first)
     for j in range(count):
         for p in range(_panels(call, d)):
             work.staging[p] = sums[p * padded(call.key_block) + j]
@@ -191,8 +191,7 @@ def _run_block(args: Backward, work: Work, n_tiles: int, first: int, count: int)
         _score_gradients(call, work, tile, key, n, kind)
         _add_to_keys(call, work, tile, dv + skip, work.scores, n, d_out_panels, d_v)
         if args.d_bias.address:
-            base = locate(call, args.d_bias, tile.entry, 0) + key * args.d_bias.column_step
-            scatter(work, tile, args.d_bias, base, d_scores, n, True)
+            scatter(call, work, tile, args.d_bias, key * args.d_bias.column_step, d_scores, n, True)
         for j in range(n if call.softcap else 0):
             d_scores[j] = where(d_scores[j] == 0, 0, d_scores[j] * cap_slopes[j])
         keys = finite_keys + skip * key_pitch
@@ -224,9 +223,9 @@ def _run_rows(args: Backward, work: Work, stream: int, first_row: int, key_hand:
         delta, _, dq, _, _ = _tile_parts(call, tile)
         for i in range(call.d_k):
             dq[i] = dq[i] * call.scale
-        scatter(work, tile, args.dq, locate(call, args.dq, entry, 0), dq, call.d_k, args.round > 0)
+        scatter(call, work, tile, args.dq, 0, dq, call.d_k, args.round > 0)
         if not args.round:
-            scatter(work, tile, args.delta, locate(call, args.delta, entry, 0), delta, 1, False)
+            scatter(call, work, tile, args.delta, 0, delta, 1, False)
 
 
 @routine

@@ -20,6 +20,7 @@ from headwise.cpu.kernels.softmax import close_rows, write_stats
 from headwise.cpu.kernels.tiles import (
     Tile,
     Work,
+    key_address,
     open_work,
     padded,
     read_keys,
@@ -30,7 +31,6 @@ from headwise.cpu.kernels.tiles import (
 from headwise.cpu.records import BFLOAT16, FLOAT16, Call, Forward, Operand
 
 RECORD = Forward
-_NATIVE = -1  # a storage kind: the kernel's own type
 
 
 def _dots(queries: int, keys: int) -> Any:
@@ -122,7 +122,7 @@ def _multiply(
     x, d = (call.v, call.d_v) if values else (call.k, call.d_k)
     rows = work.scores.registers
     size = 2 if x.kind == FLOAT16 or x.kind == BFLOAT16 else rows.scalars.row_bytes
-    first = at(rows, _row_address(call, tile, x, key))
+    first = at(rows, key_address(call, tile, x, key))
     if x.column_step != size or d % rows.lanes:
         copy, pitch = work.blanked.registers, padded(d)
         read_keys(call, tile, work.blanked, pitch, x, key, n, d)
@@ -135,15 +135,10 @@ def _multiply(
         _product(work, tile, values, d, first, x.row_step, n, ahead)
 
 
-@inlined
-def _row_address(call: Call, tile: Tile, x: Operand, key: int) -> int:
-    return locate(call, x, tile.entry, tile.first_head // call.kv_group) + key * x.row_step
-
-
 @routine
 def _upcoming(call: Call, work: Work, tile: Tile, x: Operand, key: int, n: int, d: int) -> int:
     """Where a product should fetch ahead. Rows that lie apart are fetched now instead."""
-    address, row_bytes = _row_address(call, tile, x, key), d * x.column_step
+    address, row_bytes = key_address(call, tile, x, key), d * x.column_step
     if x.row_step == row_bytes:
         return address
     if row_bytes <= 8 * d:

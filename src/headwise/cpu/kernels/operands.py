@@ -30,6 +30,14 @@ def locate(shape: Any, x: Operand, entry: int, head: int) -> int:
 
 
 @inlined
+def is_native(x: Operand, like: Rows) -> bool:
+    """Whether rows of `x` can be used as they lie, and are a whole number of scalars apart."""
+    size = like.scalars.row_bytes
+    same_type = x.kind == (FLOAT64 if size == 8 else FLOAT32)
+    return same_type and x.column_step == size and x.row_step % size == 0
+
+
+@inlined
 def round_up(n: int, unit: int) -> int:
     return (n + unit - 1) // unit * unit
 
@@ -94,7 +102,10 @@ def write_row(x: Operand, address: int, source: Rows, n: int, add: bool) -> None
 
 @separate
 def transpose(to: Rows, to_step: int, source: Rows, source_step: int, rows: int, n: int) -> None:
-    """to[j][i] = source[i][j] for i < rows and j < n, both rounded up to whole squares."""
+    """to[j][i] = source[i][j] for i < rows and j < n, both rounded up to whole squares.
+
+    The steps are in scalars.
+    """
     side, size = to.squares.lanes, to.scalars.row_bytes
     for i in range((rows + side - 1) // side):
         for j in range((n + side - 1) // side):

@@ -6,7 +6,7 @@ from headwise.cpu.kernels.forward import blank_hidden_values, open_job, weigh
 from headwise.cpu.kernels.jobs import worker
 from headwise.cpu.kernels.masking import visible_keys
 from headwise.cpu.kernels.matmul import matmul_transposed
-from headwise.cpu.kernels.operands import all_finite, fill, locate
+from headwise.cpu.kernels.operands import all_finite, fill
 from headwise.cpu.kernels.pointers import at
 from headwise.cpu.kernels.routines import inlined
 from headwise.cpu.kernels.scores import EMPTY, FULL, block_keys, score_tile
@@ -18,6 +18,7 @@ from headwise.cpu.kernels.tiles import (
     load_queries,
     open_work,
     padded,
+    prefetch_keys,
     read_keys,
     scatter,
     tile_at,
@@ -37,9 +38,10 @@ def _attend_block(call: Call, work: Work, n_tiles: int, first: int, count: int) 
     pitch, d_v = work.value_pitch, call.d_v
     read_keys(call, tile_at(work, 0), work.keys, work.key_pitch, call.k, first, count, call.d_k)
     read_keys(call, tile_at(work, 0), work.values, pitch, call.v, first, count, d_v)
-    checked, finite = False, True
+    checked, finite, share = False, True, (call.key_block + n_tiles - 1) // n_tiles
     for index in range(n_tiles):
         tile = tile_at(work, index)
+        prefetch_keys(call, tile, first + count + index * share, share)
         key, n = visible_keys(call, tile, first, first + count)
         kind = score_tile(call, work, tile, first, key, n, at(tile.q, 0))
         if kind == EMPTY:
@@ -61,8 +63,7 @@ def _write_tile(args: Forward, work: Work, tile: Tile, split: int) -> None:
     factor = work.keep[0]
     for i in range(call.d_v):
         out[i] = where(factor == 0, 0, out[i] * factor)
-    base = locate(call, args.out, tile.entry, 0) + split * args.out_split_step
-    scatter(work, tile, args.out, base, out, call.d_v, False)
+    scatter(call, work, tile, args.out, split * args.out_split_step, out, call.d_v, False)
     if args.stats.address:
         write_stats(call, tile, args.stats, split * args.stats_split_step)
 

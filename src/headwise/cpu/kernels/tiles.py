@@ -9,7 +9,9 @@ from typing import Any
 from headwise.cpu.kernels.operands import (
     CACHE_LINE,
     fill,
+    is_native,
     locate,
+    prefetch_rows,
     read_rows,
     round_up,
     transpose,
@@ -102,7 +104,7 @@ def open_work(call: Call, tile_rows: int, own_rows: int) -> Any:
     key_pitch, value_pitch = _pitch(rows, call.d_k), _pitch(rows, call.d_v)
     pitch = max(key_pitch, value_pitch, _pitch(rows, call.key_block))
     head_bytes = round_up(_TILE_BYTES + call.n_tests * _REACH_BYTES, CACHE_LINE)
-    lane_rows = 8 + 2 * call.n_tests + padded(call.d_k) + tile_rows
+    lane_rows = 8 + round_up(2 * call.n_tests, 4) + padded(call.d_k) + tile_rows
     tile_bytes = round_up(head_bytes + lane_rows * rows.row_bytes, CACHE_LINE)
     n_tiles = (call.block_rows + rows.lanes - 1) // rows.lanes
     n_rows = 5 * block + _SLACK + pitch + padded(own_rows)
@@ -132,7 +134,7 @@ def open_work(call: Call, tile_rows: int, own_rows: int) -> Any:
         tile.heads, tile.queries, tile.flips, tile.shifts = first, first + 1, first + 2, first + 3
         tile.ahead, tile.slopes, tile.top, tile.total = first + 4, first + 5, first + 6, first + 7
         tile.bounds = first + 8
-        tile.q = tile.bounds + 2 * call.n_tests
+        tile.q = tile.bounds + round_up(2 * call.n_tests, 4)
         tile.own = tile.q + padded(call.d_k)
     return work
 
@@ -187,8 +189,20 @@ def read_lanes(
 @routine
 def gather(call: Call, work: Work, tile: Tile, to: Rows, x: Operand, first: int, n: int) -> None:
     """to[j] gets column first + j of each lane's row of `x`."""
-    read_lanes(call, tile, work.staging, work.pitch, x, first, n)
-    transpose(to, to.lanes, work.staging, work.pitch, to.lanes, n)
+    direct = _direct_columns(call, tile, x, n)
+    if direct:
+        source = at(to, locate(call, x, tile.entry, 0) + lane_offset(tile, x, 0)).scalars + first
+        transpose(to, to.lanes, at(to, source), x.row_step // x.column_step, to.lanes, direct)
+    if direct < n:
+        read_lanes(call, tile, work.staging, work.pitch, x, first + direct, n - direct)
+        transpose(to + direct, to.lanes, work.staging, work.pitch, to.lanes, n - direct)
+
+
+@inlined
+def _direct_columns(call: Call, tile: Tile, x: Operand, n: int) -> int:
+    """How many of `n` columns can be transposed in place, with no copy in between."""
+    evenly_spaced = tile.size == tile.q.lanes and call.group == 1 and not call.chosen.address
+    return n - n % tile.q.squares.lanes if evenly_spaced and is_native(x, tile.q) else 0
 
 
 @routine
@@ -202,19 +216,42 @@ def write_lanes(
 
 
 @routine
-def scatter(work: Work, tile: Tile, x: Operand, base: int, source: Rows, n: int, add: bool) -> None:
-    """The inverse of `gather`."""
-    transpose(work.staging, work.pitch, source, source.lanes, n, tile.size)
-    write_lanes(tile, x, base, work.staging, work.pitch, n, add)
+def scatter(
+    call: Call, work: Work, tile: Tile, x: Operand, skip: int, source: Rows, n: int, add: bool
+) -> None:
+    """The inverse of `gather`, from `skip` bytes into each row."""
+    base, lanes = locate(call, x, tile.entry, 0) + skip, source.lanes
+    direct = 0 if add else _direct_columns(call, tile, x, n)
+    if direct:
+        target = at(source, base + lane_offset(tile, x, 0))
+        transpose(target, x.row_step // x.column_step, source, lanes, direct, lanes)
+    if direct < n:
+        transpose(work.staging, work.pitch, source + direct, lanes, n - direct, tile.size)
+        base += direct * x.column_step
+        write_lanes(tile, x, base, work.staging, work.pitch, n - direct, add)
+
+
+@inlined
+def key_address(call: Call, tile: Tile, x: Operand, key: int) -> int:
+    """Of a row of K, V or their gradients, in the key head that the tile reads."""
+    return locate(call, x, tile.entry, tile.first_head // call.kv_group) + key * x.row_step
+
+
+@routine
+def prefetch_keys(call: Call, tile: Tile, key: int, n: int) -> None:
+    """Start to fetch these rows of K and V, which as a model lays them out are far apart."""
+    for x, d in (call.k, call.d_k), (call.v, call.d_v):
+        if x.column_step <= 8:
+            rows = min(n, call.n_k - key)
+            prefetch_rows(key_address(call, tile, x, key), x.row_step, rows, d * x.column_step)
 
 
 @routine
 def read_keys(
     call: Call, tile: Tile, to: Rows, pitch: int, x: Operand, key: int, n: int, d: int
 ) -> None:
-    """Copy `n` rows of K or V, from `key` on, of the key head that the tile reads."""
-    base = locate(call, x, tile.entry, tile.first_head // call.kv_group)
-    read_rows(to, pitch, x, base + key * x.row_step, x.row_step, n, d)
+    """Copy `n` rows of K or V, from `key` on."""
+    read_rows(to, pitch, x, key_address(call, tile, x, key), x.row_step, n, d)
 
 
 @routine
