@@ -288,7 +288,33 @@ def test_an_unknown_reshape_gets_the_smallest_failing_input():
     assert report.example.inputs["x"].shape == (1, 1, 2)
 
 
+def plain(q, k, v, divisor, mask=None):
+    s = q @ k.swapaxes(-1, -2) / divisor
+    return softmax(s if mask is None else np.where(mask, s, -np.inf)) @ v
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (lambda q, k, v, d_k: plain(q, k, v, d_k**0.5), None),
+        (lambda q, k, v, d_k: plain(q, k, v, d_k), "wrong_scale"),
+        (lambda q, k, v, d_k, mask: plain(q, k, v, d_k**0.5, mask), None),
+        (lambda q, k, v, m=None, *, head_dim=64: plain(q, k, v, head_dim**0.5, m), None),
+        (lambda values, keys, query, mask: attention_with()(query, keys, values, mask), None),
+        (lambda x, num_heads, wq, wk, wv, wo: layer_with()(x, wq, wk, wv, wo, num_heads), None),
+        (lambda x, a, b, c, o, d_k: layer_with()(x, a, b, c, o, len(a) // d_k), None),
+        (lambda x, a, b, c, o, h, d_k: layer_with()(x, a, b, c, o[: h * d_k], h), None),
+        (lambda x, a, b, c, o, d_model, h: layer_with()(x, a, b, c, o[:d_model], h), None),
+    ],
+)
+def test_parameters_get_what_their_names_ask_for(fn, name):
+    report = headwise.check(fn)
+    assert (report.ok, report.mistake) == (name is None, name)
+
+
 def test_refuses_what_it_cannot_check():
+    with pytest.raises(ValueError, match="as scale; give it a default"):
+        headwise.check(lambda q, k, v, scale: plain(q, k, v, 1 / scale))
     with pytest.raises(ValueError, match="give the kind"):
         headwise.check(lambda x: x)
     with pytest.raises(ValueError, match="attention, layer, split, merge"):

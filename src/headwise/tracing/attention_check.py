@@ -10,13 +10,13 @@ from headwise.tracing import exercises, mistakes
 from headwise.tracing.exercises import Exercise, MaskKind, agree
 from headwise.tracing.learner import Learner, Outcome
 from headwise.tracing.mistakes import Variant
+from headwise.tracing.parameters import Parameters
 from headwise.tracing.report import Example, Report, compare
 
 _LAYOUTS = {
     "attention": {4: "(batch, heads, n, d)", 3: "(batch, n, d)", 2: "(n, d)"},
     "layer": {3: "(batch, n, d_model)", 2: "(n, d_model)"},
 }
-_NOT_MASKS = "drop", "scale", "bias", "rng", "key", "d_", "dim", "temp"
 
 
 class Attempt(NamedTuple):
@@ -41,29 +41,14 @@ class _Examiner:
 
     def __init__(self, learner: Learner, kind: str) -> None:
         self.learner, self.kind = learner, kind
-        self.count = 3 if kind == "attention" else 6
-        extras = [p for p in learner.parameters if p not in learner.positional[: self.count]]
-        following = [
-            p
-            for p in learner.positional[self.count : self.count + 1]
-            if p.default is p.empty or (p.default is None and not p.name.startswith(_NOT_MASKS))
-        ]
-        self.flag = next((p.name for p in extras if p.name in ("causal", "is_causal")), None)
-        named = [p for p in extras if "mask" in p.name.lower()]
-        self.mask = next((p for p in named + following if p.name != self.flag), None)
-        self.mask_in_place = self.mask in following
+        self.parameters = Parameters(learner, kind)
 
     def attempt(self, exercise: Exercise) -> Attempt:
-        arguments, mask = list(exercise.inputs.values()), exercise.mask
-        keywords = {}
-        if self.flag:
-            keywords[self.flag] = mask is not None and self.mask is None
-        if self.mask is None or mask is None:
-            return Attempt(exercise, exercise.expected, self.learner.call(*arguments, **keywords))
+        mask = exercise.mask if self.parameters.takes("mask") else None
         outcomes = []
-        for form in _mask_forms(exercise, mask):
-            placed, named = ([form], {}) if self.mask_in_place else ([], {self.mask.name: form})
-            outcomes.append(self.learner.call(*arguments, *placed, **keywords, **named))
+        for form in [None] if mask is None else _mask_forms(exercise, mask):
+            arguments, keywords = self.parameters.bind(exercise, form)
+            outcomes.append(self.learner.call(*arguments, **keywords))
             if outcomes[-1].error is None:
                 break
         outcome = outcomes[0] if outcomes[-1].error else outcomes[-1]
@@ -71,9 +56,9 @@ class _Examiner:
 
     def readings(self) -> list[tuple[MaskKind, ...]]:
         """The masks to try. A function that takes none may still be causal by itself."""
-        if self.mask is not None:
-            return [("all" if self.mask.default is self.mask.empty else "none", "random", "causal")]
-        return [("none", "causal")] if self.flag else [("none",), ("causal",)]
+        if self.parameters.takes("mask"):
+            return [("all" if self.parameters.needs_mask else "none", "random", "causal")]
+        return [("none", "causal")] if self.parameters.takes("causal") else [("none",), ("causal",)]
 
     def sit(self, rank: int) -> list[list[Attempt]]:
         return [
@@ -99,7 +84,7 @@ def examine(learner: Learner, kind: str) -> Report:
     notes = [f"Tried in {learner.library}, with {first} as {layouts[rank]}."]
     if rank != max(layouts):
         notes.append(f"It does not take {layouts[max(layouts)]}.")
-    if examiner.mask is not None:
+    if examiner.parameters.takes("mask"):
         notes.append("In the mask, True means that a key is visible.")
 
     for attempts in readings:

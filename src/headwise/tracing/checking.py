@@ -6,6 +6,7 @@ from typing import Any
 
 from headwise.tracing import attention_check, reshape_check
 from headwise.tracing.learner import Learner
+from headwise.tracing.parameters import is_size
 from headwise.tracing.report import Report
 
 __all__ = ["check"]
@@ -49,7 +50,8 @@ def _never_ran(report: Report) -> bool:
 
 
 def _kind_of(learner: Learner) -> str:
-    name, required = learner.name.lower(), len(learner.required)
+    name = learner.name.lower()
+    required = sum(not is_size(p.name) for p in learner.required)
     if required < 5 and "attention" not in name:
         if "split" in name:
             return "split"
@@ -61,6 +63,6 @@ def _kind_of(learner: Learner) -> str:
         return "layer"
     forms = "; ".join(f"{kind} {form}" for kind, form in SIGNATURES.items())
     raise ValueError(
-        f"cannot tell what {learner.name} computes from its {required} required arguments; "
+        f"cannot tell what {learner.name} computes from its arguments; "
         f"give the kind, and a function of its form: {forms}"
     )

@@ -87,7 +87,8 @@ MISTAKES = {
     ),
     "mask_not_minus_infinity": (
         "The mask is multiplied into the scores or added to them as 0 and 1, which hides nothing.",
-        "Set the hidden scores to -inf: a score of 0 still gets a weight.",
+        "Set the hidden scores to -inf: a score of 0 still gets a weight. If you add a mask of "
+        "0 and -inf, make it from this one first: where(mask, 0, -inf).",
     ),
     "mask_ignored": (
         "The mask has no effect.",
