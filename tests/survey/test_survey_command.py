@@ -62,6 +62,14 @@ def test_sorting_and_choosing(run):
     assert len(report(run("bert", "--json", "--top", "3"))["heads"]) == 3
 
 
+@pytest.mark.parametrize(
+    ("heading", "field"), [("prev", "previous_token"), ("loss", "loss_change")]
+)
+def test_sort_takes_the_tables_headings(run, heading, field):
+    heads = report(run("gpt2", STORY, "--json", "--ablate", "--sort", heading))["heads"]
+    assert heads == sorted(heads, key=lambda head: -head[field])
+
+
 @pytest.mark.parametrize("mode", ["zero", "mean"])
 @torch.no_grad()
 def test_ablate_ranks_heads_by_the_change_in_loss(run, mode):

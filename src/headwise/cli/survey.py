@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from headwise.cli import console, survey_tables
 from headwise.viewer.files import write_atomically
+from headwise.viewer.text import plain_numbers
 
 MAX_CHARACTERS = 8_000_000  # about two million tokens
 
@@ -62,17 +63,15 @@ def survey(
         raise ValueError("--mode says how to ablate; give --ablate too")
     if port is not None and not serve:
         raise ValueError("--port says where to serve; give --serve too")
+    order = _order(sort, ablate)
     _check_outputs([path for path in (csv, html) if path], file or image)
     chosen = None if layers is None else _layer_list(layers)
 
     from headwise.models import loading  # first, since it names the extra if that is missing
 
     # isort: split
-    from headwise.models import passages, prompts, ranking, reporting, scores, surveying
+    from headwise.models import passages, prompts, ranking, reporting, surveying
 
-    sort = sort and sort.replace("-", "_")
-    if sort is not None and sort not in scores.NAMES:
-        raise ValueError(f"--sort takes one of {', '.join(scores.NAMES)}; not {sort!r}")
     with ExitStack() as stack:
         if serve:
             from headwise import server
@@ -92,7 +91,7 @@ def survey(
         report: dict[str, Any] = {"model": model, "input": prompt.about}
         if loss_inputs is not None:
             report["loss"] = _add_loss_changes(network, loss_inputs, heads, mode or "zero")
-        if order := sort or (ablate and "loss_change"):
+        if order:
             heads = reporting.falling(heads, order)
         report |= {"labelled": reporting.labelled(heads), "heads": heads[:top]}
         if prompt.answer is not None:
@@ -112,6 +111,17 @@ def survey(
                 server.serve(
                     found, listener, lambda url: console.progress(f"Open {url} (Ctrl-C stops)")
                 )
+
+
+def _order(sort: str | None, ablate: bool) -> str | None:
+    """The field to sort by, which is given by its name or by its heading in the table."""
+    if sort is None or (ablate and sort in ("loss", "loss_change")):
+        return "loss_change" if ablate else None
+    for name, (heading, _) in survey_tables.COLUMNS.items():
+        if sort.replace("-", "_") in (name, heading):
+            return name
+    names = ", ".join(survey_tables.COLUMNS)
+    raise ValueError(f"--sort takes one of {names}, or loss with --ablate; not {sort!r}")
 
 
 def _prompt(
@@ -134,7 +144,6 @@ def _prompt(
 
 def _add_loss_changes(network: Any, inputs: Any, heads: list[dict[str, Any]], mode: str) -> Any:
     from headwise.models import ranking
-    from headwise.viewer.text import plain_numbers
 
     pairs = list(dict.fromkeys((head["layer"], head["head"]) for head in heads))
     columns = *Progress.get_default_columns(), MofNCompleteColumn()

@@ -8,7 +8,7 @@ from rich.text import Text
 from headwise.cli import console
 from headwise.viewer.text import printable
 
-_COLUMNS = {  # each score's heading and decimals
+COLUMNS = {  # each score's heading and decimals
     "previous_token": ("prev", 3),
     "next_token": ("next", 3),
     "first_token": ("first", 3),
@@ -36,13 +36,13 @@ def show(report: dict[str, Any]) -> None:
 def _heads(heads: list[dict[str, Any]]) -> list[Text]:
     with_kind = any(head["kind"] == "cross" for head in heads)
     with_loss = "loss_change" in heads[0]
-    headings = [heading for heading, _ in _COLUMNS.values()]
+    headings = [heading for heading, _ in COLUMNS.values()]
     rows = [[Text(x) for x in ["head", *["kind"] * with_kind, *["loss"] * with_loss, *headings]]]
     for head in heads:
         row = [Text(head["id"]), *[Text(head["kind"])] * with_kind]
         if with_loss:
             row.append(Text(_number(head["loss_change"], "+.3f")))
-        for name, (_, decimals) in _COLUMNS.items():
+        for name, (_, decimals) in COLUMNS.items():
             style = "bold cyan" if name in head["labels"] else ""
             row.append(Text(_number(head[name], f".{decimals}f"), style))
         rows.append(row)
