@@ -8,6 +8,7 @@ from headwise.cache import Contents, KVCache
 from headwise.compat import interception
 from headwise.errors import ShapeError, needs_extra
 from headwise.layer import merge_heads, projection_shapes, split_heads
+from headwise.masks import Mask
 from headwise.problem import dropout_rate
 
 with needs_extra("torch"):
@@ -15,6 +16,14 @@ with needs_extra("torch"):
     from torch import Tensor
 
 __all__ = ["MultiHeadAttention"]
+
+# Arguments of torch's own module, and what takes their place here.
+_TORCH_ARGUMENTS = {
+    "attn_mask": "mask=, where True means visible, or bias= for floats",
+    "key_padding_mask": "mask=masks.padding(~key_padding_mask)",
+    "is_causal": "mask=masks.causal()",
+    "need_weights": "headwise.survey to see the weights",
+}
 
 
 class MultiHeadAttention(torch.nn.Module):
@@ -83,6 +92,7 @@ class MultiHeadAttention(torch.nn.Module):
             cache: Takes x's keys and values at each call, or a context's at the first.
             positions: What `rotary` gets. By default (n_q,), counting on from the cache.
         """
+        _refuse_other_conventions(context, options)
         held = Contents() if cache is None else self._open(cache)
         unbatched = all(t is None or _rank(t) == 2 for t in (x, context, *held.contexts[-1:]))
         q = _heads("x", x, self.q_proj, self.d_model, self.n_heads)  # (b, h, n_q, d_head)
@@ -135,6 +145,17 @@ class MultiHeadAttention(torch.nn.Module):
             q, k = self.rotary(q, k, positions)
             q, k = q.to(v.dtype), k.to(v.dtype)  # float32 angles promote 16-bit heads
         return q, k, v
+
+
+def _refuse_other_conventions(context: Any, options: dict[str, Any]) -> None:
+    if isinstance(context, Mask):
+        raise TypeError("the second argument is the context; give a mask by name, as mask=")
+    for name in options:
+        if name in _TORCH_ARGUMENTS:
+            raise TypeError(
+                f"this layer takes no {name}; use {_TORCH_ARGUMENTS[name]}. "
+                "headwise.compat.MultiheadAttention has torch's signature"
+            )
 
 
 def _rank(x: Any) -> int:

@@ -290,3 +290,9 @@ def test_unpadding_rows_of_several_sequences():
     assert (cu.tolist(), longest) == ([0, 1, 3, 7, 8], 4)
     with pytest.raises(ValueError, match="at most 5"):
         bert_padding.unpad_input_for_concatenated_sequences(x, 2 * lengths)
+
+
+def test_heads_before_tokens_is_told_flash_attns_layout():
+    q, k = torch.ones(2, 4, 5, 8), torch.ones(2, 4, 7, 8)
+    with pytest.raises(ValueError, match="batch, tokens, heads, head size"):
+        flash.flash_attn_func(q, k, k)

@@ -154,3 +154,11 @@ def test_decoding_compiles_whole():
 def test_the_example_learns_its_task(capsys):
     runpy.run_path(Path(__file__).parents[2] / "examples/train_encoder.py", run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 95
+
+
+def test_calls_in_torchs_style_are_told_the_mend():
+    layer, x = MultiHeadAttention(8, 2), torch.ones(2, 3, 8)
+    with pytest.raises(TypeError, match="give a mask by name"):
+        layer(x, masks.causal())
+    with pytest.raises(TypeError, match=r"no is_causal; use mask=masks\.causal"):
+        layer(x, is_causal=True)

@@ -13,11 +13,10 @@ from torch.autograd import forward_ad
 
 from headwise import problem
 from headwise.autograd import eager, ops
-from headwise.autograd.gradients import keeps_wide_output as _keeps_wide_output
-from headwise.autograd.gradients import readable, sink_gradient
+from headwise.autograd.gradients import readable
 from headwise.problem import Options
 
-__all__ = ["_keeps_wide_output", "attention", "is_tracked", "prepare", "readable", "sink_gradient"]
+__all__ = ["attention", "draw_seed", "is_tracked", "prepare", "readable"]
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -38,7 +37,7 @@ def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor
     ):
         q, k, v = problem.take_inputs(q=q, k=k, v=v)
     if options.dropout and options.seed is None:
-        options = options._replace(seed=torch.randint(2**63 - 1, (), device="cpu"))
+        options = options._replace(seed=draw_seed())
     if options.scale is not None and type(options.scale) is not float:
         _refuse_derivative("scale", options.scale)
     if options.softcap is not None:
@@ -46,6 +45,11 @@ def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor
     if options.alibi is not None:
         _refuse_derivative("alibi", options.alibi)
     return readable("q", q), readable("k", k), readable("v", v), options
+
+
+def draw_seed() -> Tensor:
+    """Dropout's seed, from the CPU's generator on any device, so reading it waits for nothing."""
+    return torch.randint(2**63 - 1, (), device="cpu")
 
 
 def is_tracked(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:

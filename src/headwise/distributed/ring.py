@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headwise import arrays, autograd
+from headwise import arrays
+from headwise.autograd.gradients import sink_gradient
 from headwise.backends import Backend
 from headwise.distributed import agreement, blocks, layout
 from headwise.distributed.agreement import Group
@@ -96,7 +97,7 @@ class Ring:
             assert earlier
             _unpack(earlier(), self.parcels[lap][0], (dk, dv))
         sinks = self.whole.sinks
-        return dq, dk, dv, None if sinks is None else autograd.sink_gradient(sinks, stats, delta)
+        return dq, dk, dv, None if sinks is None else sink_gradient(sinks, stats, delta)
 
     def _visible_blocks(self, parcel: list[Run]) -> list[tuple[Run, Run]]:
         pairs = ((queries, keys) for queries in self.queries for keys in layout.end_to_end(parcel))

@@ -22,9 +22,7 @@ class Passage(NamedTuple):
     end: int
     text: str
     weight: float  # the weight on its tokens, as a mean over the answer's tokens and the heads
-    heads: list[
-        tuple[str, float]
-    ]  # those that add most to it, with their own weights: ("5.1", 0.62)
+    heads: list[tuple[str, float]]  # those that add most, with their own weights: ("5.1", 0.62)
 
 
 def split(text: str) -> list[tuple[int, int]]:

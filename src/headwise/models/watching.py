@@ -38,7 +38,7 @@ def find_layer(names: list[str], layer: int | str) -> int:
     if isinstance(layer, str):
         if layer not in names:
             raise ValueError(
-                f"there is no layer {layer!r}; the model's run from {names[0]!r} to {names[-1]!r}"
+                f"there is no layer {layer!r}; the layers run from {names[0]!r} to {names[-1]!r}"
             )
         return names.index(layer)
     index = whole_number("a layer that is not a module's name", layer)

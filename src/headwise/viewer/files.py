@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 
 
-def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Write `content`, as UTF-8 if it is text. A failure leaves any earlier file as it was."""
-    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    """Write `text` as UTF-8. A failure leaves any earlier file as it was."""
+    data = text.encode(errors="backslashreplace")
     target = Path(path)
     if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
         target.write_bytes(data)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headwise import arrays, dropout, functional, masks
+from headwise import arrays, autograd, dropout, functional, masks
 from headwise.errors import ShapeError
 
 BATCHED = "batch", "tokens", "heads", "head size"
@@ -60,6 +60,11 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, settings: Settings, mask: Any, offset: Any = None
 ) -> Result:
     """Attention over ([batch,] tokens, heads, size)."""
+    if k.shape[-2] and q.shape[-2] % k.shape[-2]:  # attention's own message names its own layout
+        raise ShapeError(
+            f"q has {q.shape[-2]} heads, which is not a multiple of k's {k.shape[-2]}; "
+            "flash-attn's layout is (batch, tokens, heads, head size), with the tokens first"
+        )
     q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
     slopes, rate = settings.alibi_slopes, settings.dropout_p
     scoring: dict[str, Any] = {
@@ -72,7 +77,7 @@ def attend(
     if not settings.with_lse:
         out = functional.attention(q, k, v, dropout=rate, **scoring)
         return Result(out.transpose(-3, -2).contiguous())
-    seed = int(torch.randint(2**63 - 1, (), device="cpu")) if rate else 0
+    seed = int(autograd.draw_seed()) if rate else 0
     out, lse = functional.attention(q, k, v, dropout=rate, seed=seed, return_lse=True, **scoring)
     weights = None
     if rate:
