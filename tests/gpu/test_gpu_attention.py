@@ -81,6 +81,13 @@ def test_every_option_at_once(attention, small_tiles):
     )
 
 
+def test_a_union_of_many_terms(attention):
+    mask = masks.prefix(2)
+    for length in 7, 14, 21, 28:
+        mask |= masks.packed([0, length], [0, 35 - length])
+    check(attention, *inputs(1, 1, 30, 35, dtype=TYPES[-1]), mask=mask)
+
+
 @pytest.mark.parametrize(("heads", "n_q"), [(3, 1), (3, 13), (1, 2)])
 def test_decoding_splits_the_keys_and_packs_a_group(attention, small_tiles, heads, n_q):
     lengths = torch.tensor([100, 0])

@@ -26,6 +26,14 @@ def test_a_head_size_over_256_is_refused():
         attend(torch.ones(2, 257))
 
 
+def test_a_union_of_more_than_16_terms_is_refused():
+    mask, x = masks.prefix(1), torch.ones(2, 4)
+    for reach in range(16):
+        mask |= masks.window(reach, 0)
+    with pytest.raises(ValueError, match=r"17 terms.*limit of 16"):
+        headwise.attention(x, x, x, mask=mask, backend="triton")
+
+
 @pytest.mark.skipif(device.INTERPRETED, reason="the interpreter takes them")
 def test_cpu_tensors_are_refused():
     with pytest.raises(ValueError, match=r"needs CUDA tensors.*TRITON_INTERPRET=1"):

@@ -12,6 +12,7 @@ from headwise.errors import ShapeError
 from headwise.problem import Problem
 
 MAX_HEAD_SIZE = 256
+MAX_TERMS = 16  # kernels unroll a mask's terms, and more would compile for minutes
 MAX_PROGRAMS = 2**31 - 1
 
 # Triton settles this for each function as it is defined, its own library's included.
@@ -33,6 +34,11 @@ def admit(problem: Problem) -> Chip:
         raise ShapeError(
             f"head size {head_size} is past the Triton kernels' limit of {MAX_HEAD_SIZE}; "
             f"use more heads, {on_cpu}"
+        )
+    if len(problem.terms) > MAX_TERMS:
+        raise ValueError(
+            f"this mask is a union of {len(problem.terms)} terms, over the Triton kernels' limit "
+            f"of {MAX_TERMS}; join some of them into one boolean array, {on_cpu}"
         )
     if INTERPRETED and q.dtype == torch.bfloat16:
         raise TypeError(

@@ -40,8 +40,10 @@ _HOPPER = {
     "keys": (Tiles(32, 64, 4, 3), Tiles(32, 128, 8, 3), Tiles(32, 32, 8, 2)),
     "scores": _AMPERE["scores"],
 }
-# Exact float32 products do not use the matrix units, and hold their operands in registers.
-_FLOAT32 = Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1)
+# For float32, whose exact products hold their operands in registers, and for a mask of many terms,
+# which is unrolled for each score that a thread holds and would take minutes to compile.
+_FEW_TERMS = 3
+_SMALL = Tiles(32, 32, 8, 2), Tiles(32, 16, 8, 2), Tiles(16, 16, 8, 1)
 
 
 def padded(size: int) -> int:
@@ -51,10 +53,11 @@ def padded(size: int) -> int:
 def choose(kernel: str, problem: Problem, chip: Chip) -> Tiles:
     head_size = max(problem.sizes.d_k, problem.sizes.d_v)
     column = (head_size > 64) + (head_size > 128)
-    if problem.q.itemsize == 4:
-        return _FLOAT32[column]
+    if problem.q.itemsize == 4 or len(problem.terms) > _FEW_TERMS:
+        return _SMALL[column]
     tiles = (_HOPPER if chip.capability == 90 else _AMPERE)[kernel][column]
-    if problem.bias is None and problem.alibi is None and not (problem.softcap or problem.dropout):
+    unshifted = problem.bias is None and problem.alibi is None
+    if unshifted and not (problem.softcap or problem.dropout or len(problem.terms) > 1):
         return tiles
     # Each of those takes registers for every score, so the steps of the walk are shorter.
     if kernel == "keys":
