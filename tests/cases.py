@@ -73,7 +73,8 @@ def random_mask(rng, kind, lead, heads, n_q, n_k):
 @st.composite
 def cases(draw, dtypes=FLOATS, lengths=LENGTHS, query_lengths=None, head_sizes=HEAD_SIZES):
     # One drawn seed decides the rest, which spreads few examples more evenly over the options.
-    rng = np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
+    # It is drawn as bits: Hypothesis's integers change with the constants in the source.
+    rng = np.random.default_rng([int(draw(st.booleans())) for _ in range(32)])
 
     def pick(choices):
         return choices[rng.integers(len(choices))]

@@ -84,6 +84,9 @@ def test_bad_arrays(q, k, v, error, message):
         ({"alibi": [1, 2]}, ShapeError, "4 heads"),
         ({"sinks": zeros(3, 4)}, ShapeError, "batch axis"),
         ({"dropout": 1.5}, ValueError, "probability"),
+        ({"dropout": True}, TypeError, "one number"),
+        ({"offset": np.uint64(2**64 - 1)}, ValueError, "past 64-bit"),
+        ({"mask": np.ones((2, 5), bool)}, ShapeError, "masks.padding"),
         ({"dropout": 0.5, "seed": "x"}, TypeError, "seed"),
         ({"backend": "cuda"}, ValueError, "auto, cpu, triton, reference"),
         ({"backend": "triton"}, TypeError, "torch tensors"),
@@ -98,3 +101,10 @@ def test_the_reference_refuses_a_huge_matrix():
     x = zeros(20_000, 1)
     with pytest.raises(ShapeError, match="over the limit"):
         headwise.attention(x, x, x, backend="reference")
+
+
+@pytest.mark.parametrize("name", ["v", "bias"])
+def test_a_tensor_without_memory_is_neither_read_nor_ignored(name):
+    call = {"q": torch.ones(3, 3), "k": torch.ones(3, 3), "v": torch.ones(3, 3)}
+    with pytest.raises(TypeError, match="no memory"):
+        headwise.attention(**call | {name: torch._efficientzerotensor(3, 3)})

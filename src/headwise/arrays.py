@@ -3,6 +3,7 @@
 torch counts only if the caller has already imported it.
 """
 
+import copy
 import operator
 import sys
 from typing import Any, NamedTuple, TypeAlias
@@ -79,11 +80,22 @@ def to_tensor(x: Any) -> Array:
     if is_compiling():
         return torch.as_tensor(x)
     array = np.asarray(x)
-    # torch takes neither negative strides nor read-only memory. Copy, but not what is broadcast.
-    stored = array[tuple(slice(None) if step else slice(1) for step in array.strides)]
-    if not array.flags.writeable or min(array.strides, default=0) < 0:
+    stored = _stored(array)
+    if not array.flags.writeable or min(array.strides, default=0) < 0:  # torch takes neither
         stored = stored.copy()
     return torch.as_tensor(stored).expand(array.shape)
+
+
+def snapshot(x: Any) -> Any:
+    """A copy of a NumPy array or list, which its owner can no longer change. Others pass."""
+    if isinstance(x, np.ndarray):
+        return np.broadcast_to(_stored(x).copy(), x.shape)
+    return copy.deepcopy(x) if isinstance(x, list) else x
+
+
+def _stored(array: np.ndarray) -> np.ndarray:
+    """Without the repeats along its broadcast axes."""
+    return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
 
 
 def as_floats(name: str, x: Any) -> Array:
@@ -165,6 +177,8 @@ class Space(NamedTuple):
     def integers(self, name: str, x: Any) -> Array:
         if not is_tensor(x):
             x = np.asarray(x)
+            if x.dtype == np.uint64 and (x >= 2**63).any():
+                raise ValueError(f"{name} holds {x.max()}, which is past 64-bit integers")
         if 0 not in x.shape and not is_integer(x):
             raise TypeError(f"{name} must hold whole numbers, not {type_name(x)}")
         return cast(self.take(name, x), self.xp.int64)

@@ -24,7 +24,8 @@ class Backend(Protocol):
     ) -> tuple[Array, Array | None]:
         """(out, stats). `out` is laid out by `arrays.empty_heads(q, ...)`.
 
-        It has the inputs' type, or the accumulation type if `wide`.
+        It has the inputs' type, or the accumulation type if `wide`. On the CPU, only a `wide`
+        call's results may be given to `backward`.
         """
 
     def backward(

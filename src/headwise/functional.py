@@ -1,6 +1,7 @@
 """attention, weights, summarize and merge: validate, lower, dispatch."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -135,6 +136,10 @@ def weights(
     gradient. One over `max_bytes` is refused before it is allocated.
     """
     options = Options(mask, offset, bias, scale, softcap, alibi, sinks)
+    return _untraced(_weights)(q, k, options, rows, max_bytes)
+
+
+def _weights(q: Array, k: Array, options: Options, rows: Any, max_bytes: int) -> Array:
     kernels, space, call, one_head = _without_values(q, k, options)
     chosen = summary.choose_rows(rows, call.sizes.n_q, space)
     check_dense(
@@ -176,12 +181,22 @@ def summarize(
     The other options are those of `attention`.
     """
     options = Options(mask, offset, bias, scale, softcap, alibi, sinks)
+    return _untraced(_summarize)(q, k, options, rows, top_k, grid, targets, max_bytes)
+
+
+def _summarize(q: Array, k: Array, options: Options, *wanted: Any) -> Summary:
     kernels, space, call, one_head = _without_values(q, k, options)
-    request = summary.request(call.sizes, space, rows, top_k, grid, targets, max_bytes)
+    request = summary.request(call.sizes, space, *wanted)
     result = kernels.summarize(call, request)
     if one_head:
         return Summary(*(x if x is None else x[0] for x in vars(result).values()))
     return result
+
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile cannot follow a call that is not a custom op into the kernels."""
+    may_trace = "torch._dynamo" in sys.modules
+    return sys.modules["torch"].compiler.disable(function) if may_trace else function
 
 
 def _without_values(

@@ -21,9 +21,9 @@ def split_heads(x: Array, n_heads: int, fold_batch: bool = False) -> Array:
     *lead, n, width = x.shape
     d = _divide("x's last axis", width, n_heads)
     heads = x.reshape(*lead, n, n_heads, d).swapaxes(-3, -2)  # (..., h, n, d)
-    if fold_batch and lead:
-        return heads.reshape(*lead[:-1], lead[-1] * n_heads, n, d)
-    return heads
+    if fold_batch and len(lead) > 1:
+        raise ShapeError(f"x has shape {tuple(x.shape)}; fold_batch takes (batch, tokens, width)")
+    return heads.reshape(lead[0] * n_heads, n, d) if fold_batch and lead else heads
 
 
 def merge_heads(x: Array, n_heads: int | None = None) -> Array:
@@ -141,7 +141,10 @@ class Projections:
 
     @classmethod
     def from_linear(cls, q: Any, k: Any, v: Any, o: Any, n_heads: int) -> Self:
-        """Views of four torch Linear modules, which store (out, in). Gradients reach them."""
+        """Views of four torch Linear modules, which store (out, in). Gradients reach them.
+
+        Moving or casting a module replaces its weights, so do that first.
+        """
         matrices = q.weight.T, k.weight.T, v.weight.T, o.weight.T
         return cls(*matrices, n_heads, b_q=q.bias, b_k=k.bias, b_v=v.bias, b_o=o.bias)
 

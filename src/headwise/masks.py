@@ -9,6 +9,7 @@ array([[1, 1, 0, 0],
        [1, 1, 1, 1]])
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -78,10 +79,7 @@ class Mask:
     ) -> np.ndarray:
         """The mask written out: (n_q, n_k), or (batch, 1, n_q, n_k) if it has a batch axis."""
         sizes = arrays.whole_number("n_q", n_q, 0), arrays.whole_number("n_k", n_k, 0)
-        rules = tuple(
-            tuple(rule._replace(arrays=tuple(map(arrays.to_numpy, rule.arrays))) for rule in term)
-            for term in self._rules
-        )
+        rules = self._with_arrays(arrays.to_numpy)._rules
         offset = offset if offset is None else arrays.to_numpy(offset)
         leading = [_leading_axes(rule) for term in rules for rule in term]
         leading.append((len(offset), 1) if np.ndim(offset) else ())
@@ -100,6 +98,20 @@ class Mask:
 
     def _arrays(self) -> list[Array]:
         return [array for term in self._rules for rule in term for array in rule.arrays]
+
+    def _snapshot(self) -> "Mask":
+        """With copies of the caller's NumPy arrays."""
+        if not any(rule.kind == "array" for term in self._rules for rule in term):
+            return self
+        return self._with_arrays(arrays.snapshot)
+
+    def _with_arrays(self, change: Callable[[Array], Array]) -> "Mask":
+        return Mask(
+            tuple(
+                tuple(rule._replace(arrays=tuple(map(change, rule.arrays))) for rule in term)
+                for term in self._rules
+            )
+        )
 
     def _lower(self, frame: spans.Frame, offset_given: bool) -> tuple[spans.Term, ...]:
         """Lower once for all the layers of a model, which pass the same mask at the same sizes."""

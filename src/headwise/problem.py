@@ -121,7 +121,8 @@ def measure(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> Sizes
     try:
         return _measure(q, k, v)
     except ShapeError as error:
-        raise ShapeError(f"{error}. Got q {tuple(q)}, k {tuple(k)}, v {tuple(v)}") from None
+        values = "" if v == k else f", v {tuple(v)}"
+        raise ShapeError(f"{error}. Got q {tuple(q)}, k {tuple(k)}{values}") from None
 
 
 _measure_cached = lru_cache(maxsize=256)(measure)
@@ -191,7 +192,8 @@ def _settle_seed(seed: Any) -> int:
 
 
 def _finite(name: str, value: Any) -> float:
-    if isinstance(value, str) or getattr(value, "ndim", 0) or not hasattr(value, "__float__"):
+    is_number = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
+    if not is_number or value is True:
         raise TypeError(f"{name} must be one number, not {value!r}")
     if not math.isfinite(number := float(value)):
         raise ValueError(f"{name} must be finite, not {number}")
@@ -208,7 +210,7 @@ def _positive_cap(softcap: Any) -> float:
 def _floats_in(space: Space, name: str, x: Any) -> Array:
     x = as_floats(name, x)
     if is_tensor(x) and x.is_cpu and space.device is None:
-        return x.resolve_neg()  # the CPU kernels read tensors in place, bfloat16 too
+        return x.to_dense().resolve_neg()  # the CPU kernels read it in place, bfloat16 too
     return space.take(name, x)
 
 

@@ -285,6 +285,11 @@ def _array(rule: Rule, frame: Frame) -> Term:
             "could be the batch or the heads. Give mask[:, None] for the batch, or mask[None] "
             "for the heads"
         )
+    if tuple(array.shape) == (frame.batch, frame.n_k) and frame.batch not in (1, frame.n_q):
+        raise ShapeError(
+            f"mask {tuple(array.shape)} does not broadcast to the scores {frame.scores}. "
+            "For a (batch, n_k) array, use masks.padding(attention_mask)"
+        )
     check_broadcast("mask", array.shape, frame.scores)
     return Term(None, None, arrays=(fit_rank(frame.space.take("mask", array), frame.scores),))
 

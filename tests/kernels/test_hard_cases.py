@@ -1,5 +1,6 @@
 """Small inputs that attention libraries get wrong, at sizes on both sides of a tile."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -93,3 +94,37 @@ def test_empty_axes(batch, heads, n_q, n_k, d_k, d_v):
     torch.testing.assert_close(results("cpu"), results("reference"))
     s = headwise.summarize(*inputs[:2], top_k=2, grid=(2, 2))
     assert s.received.shape == (batch, heads, n_k)
+
+
+@pytest.mark.parametrize("n_q", [1, 4, 17])
+@pytest.mark.parametrize("spread", [30, 1e4])
+def test_weights_in_backward_sum_to_one_however_large_the_scores(width, n_q, spread):
+    q, k, v = torch.randn(3, 4, 50, 64, generator=torch.Generator().manual_seed(0))
+    headwise.attention(q[:, :n_q] * spread, k * spread, v.requires_grad_()).sum().backward()
+    torch.testing.assert_close(v.grad.sum(1), torch.full((4, 64), float(n_q)))
+
+
+def test_distances_are_exact_for_rows_far_apart():
+    q, k = torch.zeros(1, 1).expand(2**25 + 2, 1), torch.zeros(4, 1)
+    options = {"rows": [-1, 0], "offset": 0}
+    assert headwise.summarize(q, k, **options).distance[1] == 1.5
+    weights = headwise.weights(q, k, alibi=[1.0], **options)
+    torch.testing.assert_close(weights[1], (-torch.arange(4.0)).softmax(0))
+
+
+@pytest.mark.parametrize("name", ["offset", "bias", "alibi", "sinks", "mask", "combined"])
+def test_changing_a_numpy_option_before_backward_changes_nothing(name):
+    def gradient(change):
+        given = {"offset": np.array([0]), "bias": np.arange(6.0), "mask": np.arange(6) > 1}
+        given |= {"alibi": np.ones(1), "sinks": np.ones(1), "combined": np.arange(6) != 3}
+        options = {**given, "mask": masks.causal() & given["combined"]}
+        del options["combined"]
+        if name == "mask":
+            options["mask"] = given["mask"]
+        x = torch.linspace(-1, 1, 12).reshape(6, 2).requires_grad_()
+        out = headwise.attention(x, x, x, **options)
+        if change:
+            given[name][...] = 3
+        return torch.autograd.grad(out.sum(), x)
+
+    torch.testing.assert_close(gradient(True), gradient(False), rtol=0, atol=0)

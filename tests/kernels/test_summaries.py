@@ -124,3 +124,11 @@ def test_a_huge_dense_result_is_refused_with_the_alternatives():
         headwise.weights(q, q)
     with pytest.raises(ValueError, match="max_bytes"):
         headwise.weights(q[:10], q[:10], max_bytes=399)
+
+
+def test_inside_torch_compile():
+    def look(q):
+        return headwise.weights(q, q) * 2, headwise.summarize(q, q).entropy
+
+    q = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(torch.compile(look, backend="eager")(q), look(q))

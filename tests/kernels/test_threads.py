@@ -81,3 +81,18 @@ def test_several_python_threads_at_once():
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(attend, lengths))
     torch.testing.assert_close(together, [attend(n) for n in lengths], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (19, 1), (1, 9000), (7, 1, 1)])
+def test_grouped_heads_do_not_race_for_a_shared_bias(shape):
+    generator = torch.Generator().manual_seed(0)
+    q, k = torch.randn(7, 19, 8, generator=generator), torch.randn(1, 9000, 8, generator=generator)
+    bias = torch.zeros(shape, requires_grad=True)
+
+    def gradient(backend):
+        out, lse = headwise.attention(q, k, k, bias=bias, return_lse=True, backend=backend)
+        return torch.autograd.grad(out.sum() + lse.sum(), bias)
+
+    exact = gradient("reference")
+    for _ in range(20):
+        torch.testing.assert_close(gradient("cpu"), exact, rtol=1e-4, atol=1e-4)

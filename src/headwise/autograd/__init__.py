@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from headwise import problem
+from headwise import arrays, problem
 from headwise.autograd import eager, ops
 from headwise.autograd.gradients import readable
+from headwise.masks import Mask
 from headwise.problem import Options
 
 __all__ = ["attention", "draw_seed", "is_tracked", "prepare", "readable"]
@@ -71,6 +72,12 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
 ) -> tuple[Tensor, Tensor]:
     """(out, lse) of a call that torch tracks."""
+    if not torch.compiler.is_compiling():
+        # Backward reads the options again, and autograd notices changes to tensors only.
+        mask = options.mask
+        options = Options._make(map(arrays.snapshot, options))
+        if isinstance(mask, Mask):
+            options = options._replace(mask=mask._snapshot())
     route = ops if ops.are_needed(q, k, v, options.bias, options.sinks) else eager
     out, lse = route.attention(q, k, v, options, backend)
     return out.to(q.dtype), lse

@@ -71,7 +71,7 @@ def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
 
     few, many = sample(2, 2500), sample(150, 200)
     yield "decode", cpu.forward(few)[0], reference.attention(few).out
-    exact, (out, stats) = reference.attention(many), cpu.forward(many)
+    exact, (out, stats) = reference.attention(many), cpu.forward(many, wide=True)
     yield "prefill", out, exact.out
     dv = cpu.backward(many, out, stats, out, None)[2]
     yield "backward", dv, exact.weights.swapaxes(-1, -2) @ out

@@ -20,14 +20,14 @@ def forward(
     out = arrays.empty_heads(q, sizes.out, real)
     stats = arrays.empty(q, (*rows, 2), real) if with_stats else None
     if 0 not in rows:
-        _run_forward(problem, out, stats)
+        _run_forward(problem, out, stats, training=wide)
     return out if wide else arrays.cast(out, q.dtype), stats
 
 
-def _run_forward(problem: Problem, out: Array, stats: Array | None) -> None:
+def _run_forward(problem: Problem, out: Array, stats: Array | None, training: bool) -> None:
     sizes, itemsize, alive = problem.sizes, out.itemsize, list[Any]()
     n_threads = threads.worth(schedule.work(sizes))
-    plan = schedule.plan_forward(sizes, isa.current(), itemsize, n_threads)
+    plan = schedule.plan_forward(sizes, isa.current(), itemsize, n_threads, training)
     call = calls.describe(problem, alive, plan.block_rows, plan.key_block)
     kernel, queue = store.kernel(plan.kernel, itemsize == 8), records.queue(plan.jobs)
     if plan.splits == 1:
@@ -93,8 +93,8 @@ def _zero_bias_gradient(problem: Problem) -> Array:
     assert problem.bias is not None
     sizes, xp = problem.sizes, arrays.library(problem.q)
     *outer, n_q, n_k = (1,) * (len(sizes.scores) - problem.bias.ndim) + tuple(problem.bias.shape)
-    # Jobs of a round differ in their queries and their keys, so one of those axes must be kept.
-    shape = *outer, sizes.n_q if n_k == 1 else n_q, n_k
+    # Jobs of a round share no key and no row, so either the keys or all of a row's axes are kept.
+    shape = (*outer[:-1], sizes.heads, sizes.n_q, 1) if n_k == 1 else (*outer, n_q, n_k)
     long_sums = 1 in (n_q, n_k)  # then it is small, and float64 costs nothing
     d_bias = arrays.empty(
         problem.q, shape, xp.float64 if long_sums else arrays.accumulation_type(problem.q)

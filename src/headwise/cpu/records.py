@@ -36,7 +36,7 @@ class Record:
     @classmethod
     def pack(cls, *fields: int | float | bytes) -> bytes:
         """The last field is always a record, and may run on past its size."""
-        return _head_format(cls).pack(*fields[:-1]) + fields[-1]  # type: ignore[operator]
+        return _head_format(cls).pack(*fields[:-1]) + fields[-1]  # type: ignore[arg-type, operator]
 
     if TYPE_CHECKING:
 
@@ -226,9 +226,14 @@ def operand(x: Array | None) -> bytes:
     if x is None:
         return ABSENT
     if isinstance(x, np.ndarray):
-        layout = _layout(x.shape, x.strides, x.dtype)
-        return _WORD.pack(address(x)) + layout
-    return _WORD.pack(x.data_ptr()) + _layout(x.shape, x.stride(), x.dtype)
+        return _WORD.pack(address(x)) + _layout(x.shape, x.strides, x.dtype)
+    first = x.data_ptr()
+    if not first and x.numel():
+        raise TypeError(
+            f"this {type(x).__name__} has no memory of its own; give a plain tensor, "
+            "as .to_local() or .clone() makes"
+        )
+    return _WORD.pack(first) + _layout(x.shape, x.stride(), x.dtype)
 
 
 @lru_cache(maxsize=512)

@@ -1,4 +1,4 @@
-"""How a call is cut into jobs. Each job owns its outputs, so no result depends on who runs it."""
+"""How a call is cut into jobs. Each job owns its outputs, so the order they run in is free."""
 
 import math
 from functools import lru_cache
@@ -36,13 +36,16 @@ def work(sizes: Sizes) -> int:
 
 
 @lru_cache(maxsize=256)
-def plan_forward(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> ForwardPlan:
+def plan_forward(
+    sizes: Sizes, isa: Isa, itemsize: int, threads: int, training: bool = False
+) -> ForwardPlan:
     """Splits depend on the sizes alone, so the output's bits do not depend on the threads."""
     streams, rows = math.prod(sizes.lead) * sizes.kv_heads, sizes.group * sizes.n_q
     splits = 1
     if rows <= _SPLIT_ROWS:
         splits = max(1, min(_SPLIT_JOBS // streams, sizes.n_k // _MIN_SPLIT_KEYS))
-    if rows <= isa.few_rows:
+    # Backward must get the same scores to the last bit, and decode sums them in another order.
+    if rows <= isa.few_rows and not training:
         kernel, block_rows, key_block = "decode", _round_up(rows, DECODE_LANES), DECODE_KEY_BLOCK
     else:
         wanted = _ceil(threads * _JOBS_PER_THREAD, streams * splits) if threads > 1 else 1

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headwise.cpu import isa, linking
+from headwise.problem import MAX_LEADING_AXES
 
 # Small, and needed only by some masks and shapes. They come with the others, so that none of those
 # ever waits for the compiler.
@@ -80,7 +81,7 @@ def _fingerprint() -> str:
 
     here = Path(__file__).parent
     shaping = "compiler.py", "isa.py", "linking.py", "records.py", "../dropout.py"
-    digest = hashlib.sha256(repr((llvmlite.__version__, isa.target())).encode())
+    digest = hashlib.sha256(repr((llvmlite.__version__, isa.target(), MAX_LEADING_AXES)).encode())
     for source in *sorted(here.glob("kernels/*.py")), *(here / name for name in shaping):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

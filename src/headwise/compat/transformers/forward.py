@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
-from headwise import backends, functional, masks, problem, reference
+from headwise import autograd, backends, functional, masks, problem, reference
 from headwise.compat import interception
 from headwise.compat.transformers import patterns
 from headwise.compat.transformers.lazy_mask import LazyMask
@@ -70,7 +70,7 @@ def attention_forward(
 
     with_weights = _wants_weights(module, kwargs)
     if with_weights and "dropout" in options:  # so that they show what the output dropped
-        options["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
+        options["seed"] = int(autograd.draw_seed())
     if query.dtype == key.dtype == value.dtype:
         out = interception.attend(module, query, key, value, **options)
     else:  # a rotary embedding in float32 widens q and k

@@ -11,7 +11,7 @@ from headwise.cpu.kernels.dropping import seed_lanes
 from headwise.cpu.kernels.elementary import tanh
 from headwise.cpu.kernels.matmul import matmul
 from headwise.cpu.kernels.pointers import Rows, at, full
-from headwise.cpu.kernels.routines import inlined, routine
+from headwise.cpu.kernels.routines import routine
 from headwise.cpu.kernels.simd import Vec, absolute, any_lane, fma, where
 from headwise.cpu.kernels.tiles import Tile, Work, gather, place_tile, tile_at
 from headwise.cpu.records import Call
@@ -57,9 +57,12 @@ def block_keys(call: Call, work: Work, n_tiles: int, start: int, stop: int) -> t
     return first, max(last - first, 0)
 
 
-@inlined
-def distances(tile: Tile, key: int) -> Vec:
-    return absolute(tile.ahead[0] + (tile.position - key))
+@routine
+def measure_from(tile: Tile, key: int) -> Vec:
+    """Each lane's position less `key`. Subtracted as integers, which a float could not hold."""
+    for lane in range(tile.ahead.lanes):
+        tile.ahead.scalars[lane] = tile.queries.scalars.int32[lane] + (tile.offset - key)
+    return tile.ahead[0]
 
 
 @routine
@@ -100,9 +103,9 @@ def finish_scores(
             if cap_slopes.address:
                 cap_slopes[j] = (1 - squashed) * (1 + squashed)
     if call.alibi.address:
-        falls = 0 - tile.slopes[0]
+        falls, ahead = 0 - tile.slopes[0], measure_from(tile, key)
         for j in range(n):
-            scores[j] = fma(falls, distances(tile, key + j), scores[j])
+            scores[j] = fma(falls, absolute(ahead - j), scores[j])
     if kind == SHADED:
         shade = work.shade
         for j in range(n):

@@ -12,8 +12,8 @@ from headwise.cpu.kernels.masking import visible_keys
 from headwise.cpu.kernels.operands import fill, locate, transpose, write_row
 from headwise.cpu.kernels.pointers import Rows, at, full
 from headwise.cpu.kernels.routines import inlined, routine, separate
-from headwise.cpu.kernels.scores import EMPTY, block_keys, distances, open_block, score_tile
-from headwise.cpu.kernels.simd import any_lane, fma, max_lanes, maximum, sum_lanes, where
+from headwise.cpu.kernels.scores import EMPTY, block_keys, measure_from, open_block, score_tile
+from headwise.cpu.kernels.simd import absolute, any_lane, fma, max_lanes, maximum, sum_lanes, where
 from headwise.cpu.kernels.softmax import absorb, close_rows, finite_top
 from headwise.cpu.kernels.tiles import (
     Tile,
@@ -82,14 +82,14 @@ def _rank(tile: Tile, scores: Rows, key: int, n: int, top_k: int) -> None:
 def _weigh(work: Work, tile: Tile, received: Rows, key: int, n: int) -> None:
     """Turn scores into weights, adding up entropy, distance and what each key receives."""
     scores, own, top = work.scores, tile.own, tile.top[0]
-    factor, log_total = own[_FACTOR], own[_LOG_TOTAL]
+    factor, log_total, ahead = own[_FACTOR], own[_LOG_TOTAL], measure_from(tile, key)
     entropy = distance = full(own, 0)
     for j in range(n):
         shifted = scores[j] - top
         counted = (scores[j] != -inf) & (factor != 0)
         scores[j] = weight = where(counted, exp(shifted) * factor, 0)
         entropy = fma(weight, log_total - maximum(shifted, -1e4), entropy)
-        distance = fma(weight, distances(tile, key + j), distance)
+        distance = fma(weight, absolute(ahead - j), distance)
         received[j] += weight
     own[_ENTROPY] += entropy
     own[_DISTANCE] += distance

@@ -28,7 +28,7 @@ class Tile(Record):
     first_head: int
     first_row: int
     size: int  # lanes in use
-    position: int  # of the first lane's query
+    offset: int  # a query stands at its number plus this
     start: int  # no lane sees a key outside [start, stop)
     stop: int
     biased: int  # whether the bias is anything but 0 inside the spans
@@ -36,7 +36,7 @@ class Tile(Record):
     queries: RowsField
     flips: RowsField  # dropout's two words for each row
     shifts: RowsField
-    ahead: RowsField  # each lane's position less the first lane's
+    ahead: RowsField  # see scores.measure_from
     slopes: RowsField
     top: RowsField  # the largest score so far
     total: RowsField  # the sum of exp(score - top) so far
@@ -156,14 +156,13 @@ def place_tile(call: Call, tile: Tile, entry: int, first_head: int, first_row: i
     for lane in range(tile.q.lanes):
         heads[lane] = first_head + member
         queries[lane] = chosen[query] if chosen.address else query
-        tile.ahead.scalars[lane] = queries[lane] - queries[0]
         if lane + 1 < tile.size:
             member += 1
             if member == call.group:
                 member, query = 0, query + 1
-    tile.position = queries[0] + call.offset
+    tile.offset = call.offset
     if call.offsets.address:
-        tile.position += at(chosen, locate(call, call.offsets, entry, 0))[0]
+        tile.offset += at(chosen, locate(call, call.offsets, entry, 0))[0]
 
 
 @inlined
