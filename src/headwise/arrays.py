@@ -53,6 +53,11 @@ def accumulation_type(x: Array) -> Any:
     return xp.float64 if x.dtype == xp.float64 else xp.float32
 
 
+def strides(x: Array) -> tuple[int, ...]:
+    """In bytes for NumPy, and in elements for torch."""
+    return x.strides if isinstance(x, np.ndarray) else x.stride()
+
+
 def cast(x: Array, dtype: Any) -> Array:
     if x.dtype == dtype:
         return x
@@ -135,18 +140,17 @@ def empty_heads(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
     Joining the heads of a model's output then copies nothing.
     """
-    in_numpy = isinstance(model, np.ndarray)
-    steps = model.strides if in_numpy else model.stride()
+    steps = strides(model)
     if len(steps) < 3 or not 0 < steps[-3] < steps[-2]:
         return empty(model, shape, dtype)
     *lead, heads, n, d = shape
-    if in_numpy:
+    if isinstance(model, np.ndarray):
         return np.empty((*lead, n, heads, d), dtype).swapaxes(-3, -2)
-    strides, entry = [d, heads * d, 1], n * heads * d  # not a view, which autograd would restrict
+    inner, entry = [d, heads * d, 1], n * heads * d  # not a view, which autograd would restrict
     for size in lead[::-1]:
-        strides.insert(0, entry)
+        inner.insert(0, entry)
         entry = entry * size
-    return model.new_empty_strided(shape, strides, dtype=dtype)
+    return model.new_empty_strided(shape, inner, dtype=dtype)
 
 
 class Space(NamedTuple):

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from headwise import arrays, backends, problem, reference, summary
+from headwise import arrays, backends, cpu, problem, reference, summary
 from headwise.arrays import Array, is_tensor
+from headwise.cpu import replay
 from headwise.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.masks import Mask
 from headwise.problem import Options, Problem
@@ -75,9 +76,12 @@ def attention(
         out, lse = autograd.attention(q, k, v, options, backend)
     else:
         kernels, space = backends.choose(backend, q)
-        call = problem.build(q, k, v, options, space)
-        out, stats = kernels.forward(call, with_stats=return_lse)
-        lse = None if stats is None else stats[..., 0] + stats[..., 1]
+        if kernels is cpu and not return_lse:
+            out, lse = replay.attention(q, k, v, options), None
+        else:
+            call = problem.build(q, k, v, options, space)
+            out, stats = kernels.forward(call, with_stats=return_lse)
+            lse = None if stats is None else stats[..., 0] + stats[..., 1]
 
     if q.ndim == k.ndim == v.ndim == 2:
         out, lse = out[0], lse if lse is None else lse[0]

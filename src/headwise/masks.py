@@ -99,9 +99,23 @@ class Mask:
     def _arrays(self) -> list[Array]:
         return [array for term in self._rules for rule in term for array in rule.arrays]
 
+    def _identity(self) -> Any:
+        """What tells this mask from others for as long as it lives.
+
+        None if it holds a caller's array, which may change.
+        """
+        identity: Any = self._rules
+        for term in self._rules:
+            for rule in term:
+                if rule.kind == "array":
+                    return None
+                if rule.arrays:
+                    identity = id(self)
+        return identity
+
     def _snapshot(self) -> "Mask":
         """With copies of the caller's NumPy arrays."""
-        if not any(rule.kind == "array" for term in self._rules for rule in term):
+        if self._identity() is not None:
             return self
         return self._with_arrays(arrays.snapshot)
 
@@ -115,13 +129,11 @@ class Mask:
 
     def _lower(self, frame: spans.Frame, offset_given: bool) -> tuple[spans.Term, ...]:
         """Lower once for all the layers of a model, which pass the same mask at the same sizes."""
-        if type(frame.offset) is not int:
+        identity = self._identity()
+        if identity is None or type(frame.offset) is not int:
             return spans.lower(self._rules, frame, offset_given)
-        holding = [rule.kind for term in self._rules for rule in term if rule.arrays]
-        if not holding and frame.space is arrays.HOST:
+        if identity is self._rules and frame.space is arrays.HOST:
             return _lower_numbers(self._rules, frame, offset_given)
-        if "array" in holding:  # the caller owns those, and may have changed them
-            return spans.lower(self._rules, frame, offset_given)
         key, last = (frame, offset_given), self._last_lowering
         if last is None or last[0] != key:
             last = self._last_lowering = key, spans.lower(self._rules, frame, offset_given)

@@ -153,7 +153,8 @@ def test_autocast(route, dtype):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_repeats_the_dropout(reentrant):
-    x, run, results = doubles(2, 9, 4), lambda x: attention(x, x, x, dropout=0.5), []
+    # Too many queries for the decode kernel, which rounds otherwise and runs only without grad.
+    x, run, results = doubles(2, 19, 4), lambda x: attention(x, x, x, dropout=0.5), []
     for wrapped in run, partial(checkpoint, run, use_reentrant=reentrant):
         torch.manual_seed(1)
         out, x.grad = wrapped(x), None

@@ -24,22 +24,32 @@ def forward(
     return out if wide else arrays.cast(out, q.dtype), stats
 
 
+def forward_record(
+    problem: Problem,
+    plan: schedule.ForwardPlan,
+    alive: list[Any],
+    out: Array,
+    stats: Array | None,
+    split_steps: tuple[int, int] = (0, 0),
+) -> bytes:
+    call = calls.describe(problem, alive, plan.block_rows, plan.key_block)
+    queue, results = records.queue(plan.jobs), (operand(out), operand(stats))
+    return Forward.pack(queue, plan.splits, plan.split_keys, *results, *split_steps, call)
+
+
 def _run_forward(problem: Problem, out: Array, stats: Array | None, training: bool) -> None:
     sizes, itemsize, alive = problem.sizes, out.itemsize, list[Any]()
     n_threads = threads.worth(schedule.work(sizes))
     plan = schedule.plan_forward(sizes, isa.current(), itemsize, n_threads, training)
-    call = calls.describe(problem, alive, plan.block_rows, plan.key_block)
-    kernel, queue = store.kernel(plan.kernel, itemsize == 8), records.queue(plan.jobs)
+    kernel = store.kernel(plan.kernel, itemsize == 8)
     if plan.splits == 1:
-        args = Forward.pack(queue, 1, plan.split_keys, operand(out), operand(stats), 0, 0, call)
-        threads.run(kernel, args, n_threads)
+        threads.run(kernel, forward_record(problem, plan, alive, out, stats), n_threads)
         return
     parts = np.empty((plan.splits, *sizes.out), f"f{itemsize}")
     part_stats = np.empty((plan.splits, *sizes.rows, 2), parts.dtype)
-    firsts = operand(parts[0]), operand(part_stats[0])
     steps = parts.strides[0], part_stats.strides[0]
-    args = Forward.pack(queue, plan.splits, plan.split_keys, *firsts, *steps, call)
-    threads.run(kernel, args, n_threads)
+    record = forward_record(problem, plan, alive, parts[0], part_stats[0], steps)
+    threads.run(kernel, record, n_threads)
     merge = Merge.pack(
         records.queue(math.prod(sizes.rows)),
         records.axes(sizes.lead),

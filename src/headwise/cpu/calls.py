@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headwise import dropout
-from headwise.arrays import Array, is_tensor
+from headwise.arrays import Array, strides
 from headwise.cpu import records, store, threads
 from headwise.cpu.records import ABSENT, ARRAY, IDS, SPAN, Call, Scan, Test, operand
 from headwise.problem import Problem
@@ -77,7 +77,7 @@ def _scan(array: Array, problem: Problem, alive: list[Any]) -> bytes:
     n_k, double = problem.sizes.n_k, problem.q.itemsize == 8
     if n_k < _MIN_SCANNED_KEYS:
         return ABSENT
-    steps = array.stride() if is_tensor(array) else array.strides
+    steps = strides(array)
     stored = [size if step else 1 for size, step in zip(array.shape, steps, strict=True)]
     *lead, heads, n_rows, n_columns = [1] * (3 - len(stored)) + stored
     extents = np.empty((*lead, heads, n_rows, 3), np.int32)

@@ -22,13 +22,13 @@ ISAS = {
     isa.name: isa
     for isa in [
         Isa("avx512", register_bytes=64, tile_registers=4, key_block=96, few_rows=16),
-        Isa("avx2", register_bytes=32, tile_registers=2, key_block=96, few_rows=8),
+        Isa("avx2", register_bytes=32, tile_registers=2, key_block=96, few_rows=12),
         Isa("neon", register_bytes=16, tile_registers=4, key_block=96, few_rows=8),
     ]
 }
 
 DECODE_LANES = 4
-DECODE_KEY_BLOCK = 32
+DECODE_KEY_BLOCK = 64
 
 
 class Target(NamedTuple):

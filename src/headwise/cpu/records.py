@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from headwise.arrays import Array, name_of
+from headwise.arrays import Array, name_of, strides
 from headwise.problem import MAX_LEADING_AXES
 
 FLOAT32, FLOAT64, FLOAT16, BFLOAT16, BOOL, INTEGER = range(6)
@@ -201,6 +201,12 @@ def words(record: Any) -> int:
     return sum(map(words, record.__annotations__.values())) if issubclass(record, Record) else 1
 
 
+def word_of(record: Any, field: str) -> int:
+    """Where a field starts."""
+    declared = record.__annotations__
+    return sum(map(words, list(declared.values())[: list(declared).index(field)]))
+
+
 @cache
 def _head_format(record: Any) -> struct.Struct:
     codes = {int: "q", float: "d"}
@@ -218,28 +224,26 @@ def axes(lead: tuple[int, ...]) -> bytes:
 
 
 def address(x: Array) -> int:
-    return x.__array_interface__["data"][0] if isinstance(x, np.ndarray) else x.data_ptr()
-
-
-def operand(x: Array | None) -> bytes:
-    """The caller keeps `x` alive while the kernel runs."""
-    if x is None:
-        return ABSENT
     if isinstance(x, np.ndarray):
-        return _WORD.pack(address(x)) + _layout(x.shape, x.strides, x.dtype)
+        return x.__array_interface__["data"][0]
     first = x.data_ptr()
     if not first and x.numel():
         raise TypeError(
             f"this {type(x).__name__} has no memory of its own; give a plain tensor, "
             "as .to_local() or .clone() makes"
         )
-    return _WORD.pack(first) + _layout(x.shape, x.stride(), x.dtype)
+    return first
+
+
+def operand(x: Array | None) -> bytes:
+    """The caller keeps `x` alive while the kernel runs."""
+    return ABSENT if x is None else _WORD.pack(address(x)) + _layout(x.shape, strides(x), x.dtype)
 
 
 @lru_cache(maxsize=512)
-def _layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> bytes:
+def _layout(shape: tuple[int, ...], given: tuple[int, ...], dtype: Any) -> bytes:
     unit = 1 if isinstance(dtype, np.dtype) else dtype.itemsize  # torch counts in elements
-    steps = [0 if size == 1 else unit * step for size, step in zip(shape, strides, strict=True)]
+    steps = [0 if size == 1 else unit * step for size, step in zip(shape, given, strict=True)]
     packed = struct.pack(f"{len(steps) + 1}q", _KINDS[name_of(dtype)], *steps[::-1])
     return packed.ljust(len(ABSENT) - 8, b"\0")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from headwise.cpu.isa import DECODE_KEY_BLOCK, DECODE_LANES, Isa
 from headwise.problem import Sizes
 
-_BLOCK_BYTES = 256 * 1024  # a block's queries and sums stay in half of a small L2 cache
+_BLOCK_BYTES = 2**20  # a block's queries and sums may pass the L2 cache: they are read in order
 _MAX_BLOCK_ROWS = 512
 _JOBS_PER_THREAD = 8  # so that uneven jobs even out
 _SPLIT_JOBS = 64  # with few rows, the keys are split until there are about this many jobs

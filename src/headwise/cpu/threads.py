@@ -42,9 +42,9 @@ def worth(work: int) -> int:
     return 1 if work < 2 * _WORK_PER_THREAD else min(available(), work // _WORK_PER_THREAD)
 
 
-def run(kernel: Kernel, record: bytes, threads: int) -> None:
-    """Run all the jobs of a record that starts with a Queue."""
-    words = array("q", record)
+def run(kernel: Kernel, record: bytes | array, threads: int) -> None:
+    """Run all the jobs of a record that starts with a Queue. An array is used up."""
+    words = record if isinstance(record, array) else array("q", record)
     address, threads = words.buffer_info()[0], min(threads, words[1])
     if threads <= 1:
         kernel.run(None, None, None, address)

@@ -24,7 +24,7 @@ from headwise.cpu.kernels.operands import (
     write_row,
     zero_non_finite,
 )
-from headwise.cpu.kernels.pointers import Rows, at, full
+from headwise.cpu.kernels.pointers import Rows, Scalars, at, full
 from headwise.cpu.kernels.routines import inlined, routine, separate
 from headwise.cpu.kernels.scores import EMPTY, FULL, block_keys, open_block, score_tile
 from headwise.cpu.kernels.simd import fma, where
@@ -40,10 +40,14 @@ from headwise.cpu.kernels.tiles import (
     read_keys,
     scatter,
     tile_at,
+    wish_keys,
 )
 from headwise.cpu.records import Backward, Call, Operand
 
 RECORD = Backward
+
+# dO Vᵀ and delta nearly cancel, so they are summed in short runs, which round less than a long one.
+_RUN = 32
 
 
 @inlined
@@ -106,9 +110,12 @@ def _load_tile(args: Backward, work: Work, tile: Tile) -> None:
     gather(call, work, tile, out, args.out, 0, call.d_v)
     gather(call, work, tile, d_out, args.d_out, 0, call.d_v)
     total = full(delta, 0)
-    for i in range(call.d_v):  # in the product's order, so that dS is 0 where one key has it all
-        d_out[i] = where(empty, 0, d_out[i])
-        total = fma(out[i], d_out[i], total)
+    for run in range(_runs(call.d_v)):  # in dO Vᵀ's order, so dS is 0 where one key has it all
+        part = full(delta, 0)
+        for i in range(run * _RUN, min((run + 1) * _RUN, call.d_v)):
+            d_out[i] = where(empty, 0, d_out[i])
+            part = fma(out[i], d_out[i], part)
+        total += part
     if args.d_lse.address:
         gather(call, work, tile, work.spare, args.d_lse, 0, 1)
         total = total - work.spare[0]
@@ -121,6 +128,21 @@ def _load_tile(args: Backward, work: Work, tile: Tile) -> None:
     _to_panels(q_panels, dq, call.d_k)
     _to_panels(d_out_panels, d_out, call.d_v)
     fill(dq, call.d_k, 0.0)
+
+
+@inlined
+def _runs(d: int) -> int:
+    return max(1, (d + _RUN - 1) // _RUN)
+
+
+@inlined
+def _multiply_values(call: Call, work: Work, tile: Tile, values: Scalars, n: int) -> None:
+    """dO Vᵀ, into the rows of dS."""
+    out, d_out, pitch = _work_parts(call, work)[0], _tile_parts(call, tile)[1], work.value_pitch
+    for run in range(_runs(call.d_v)):
+        i, keep = run * _RUN, work.keep if run else at(out, 0)
+        depth = min(_RUN, call.d_v - i)
+        matmul(out, keep, values + i, pitch, n, depth, d_out + i, tile.size, work.wishes)
 
 
 @separate
@@ -152,7 +174,7 @@ def _add_to_keys(
     lanes = sums.lanes
     for p in range(_panels(call, d)):
         out, panel, width = sums + p * padded(call.key_block), panels + p * lanes, d - p * lanes
-        matmul(out, work.keep, factors.scalars, lanes, n, tile.size, panel, width)
+        matmul(out, work.keep, factors.scalars, lanes, n, tile.size, panel, width, work.wishes)
 
 
 @routine
@@ -181,13 +203,15 @@ def _run_block(args: Backward, work: Work, n_tiles: int, first: int, count: int)
     work.keep[0] = 1
     for index in range(n_tiles):
         tile = tile_at(work, index)
+        # This block's gradients are written at its end, and the job's next block is read.
+        wish_keys(call, work, args.dk, args.dv, first, index, n_tiles)
+        wish_keys(call, work, call.k, call.v, first + args.parts * call.key_block, index, n_tiles)
         key, n = visible_keys(call, tile, first, first + count)
         kind, skip = score_tile(call, work, tile, first, key, n, cap_slopes), key - first
         if kind == EMPTY:
             continue
-        _, d_out, dq, q_panels, d_out_panels = _tile_parts(call, tile)
-        values = work.values.scalars + skip * value_pitch
-        matmul(d_scores, at(dq, 0), values, value_pitch, n, d_v, d_out, tile.size)
+        _, _, dq, q_panels, d_out_panels = _tile_parts(call, tile)
+        _multiply_values(call, work, tile, work.values.scalars + skip * value_pitch, n)
         _score_gradients(call, work, tile, key, n, kind)
         _add_to_keys(call, work, tile, dv + skip, work.scores, n, d_out_panels, d_v)
         if args.d_bias.address:
@@ -195,7 +219,7 @@ def _run_block(args: Backward, work: Work, n_tiles: int, first: int, count: int)
         for j in range(n if call.softcap else 0):
             d_scores[j] = where(d_scores[j] == 0, 0, d_scores[j] * cap_slopes[j])
         keys = finite_keys + skip * key_pitch
-        matmul_transposed(dq, work.keep, keys, key_pitch, d_k, n, d_scores, tile.size)
+        matmul_transposed(dq, work.keep, keys, key_pitch, d_k, n, d_scores, tile.size, work.wishes)
         _add_to_keys(call, work, tile, dk + skip, d_scores, n, q_panels, d_k)
     _write_key_sums(call, work, args.dk, dk, first, count, d_k)
     _write_key_sums(call, work, args.dv, dv, first, count, d_v)

@@ -6,10 +6,12 @@
 for r < rows. `a` is read as scalars, in rows `pitch` apart, and broadcast. `out[r]`, `b[i]` and
 `keep` are rows of lanes, of which only the first `width` are needed. With a null `keep`, `out` is
 only written. The sum starts from zero, so rounding error does not grow with the blocks added.
+Along the way, it fetches what is listed in `wishes`.
 """
 
 from typing import Any
 
+from headwise.cpu.kernels.fetching import Wishes, fetch_some
 from headwise.cpu.kernels.pointers import Rows, Scalars, load_many, zeros
 from headwise.cpu.kernels.routines import inlined, separate
 from headwise.cpu.kernels.simd import add_outer, fma
@@ -41,11 +43,19 @@ def _all_rows(transposed: bool, spacing: int) -> Any:
 
     @separate
     def multiply(
-        out: Rows, keep: Rows, a: Scalars, pitch: int, rows: int, depth: int, b: Rows
+        out: Rows,
+        keep: Rows,
+        a: Scalars,
+        pitch: int,
+        rows: int,
+        depth: int,
+        b: Rows,
+        wishes: Wishes,
     ) -> None:
         row_step, depth_step = (1, pitch) if transposed else (pitch, 1)
         # Four rows still hide the latency of a multiply-add, so 8 is cut as 4 + 4, not 6 + 2.
         while rows >= 6 and rows != 8 and rows != 9:
+            fetch_some(wishes)
             six_rows(out, keep, a, row_step, depth_step, depth, b)
             out, a, rows = out + 6 * spacing, a + 6 * row_step, rows - 6
         while rows >= 4:
@@ -62,12 +72,20 @@ def _product(transposed: bool) -> Any:
 
     @inlined
     def multiply(
-        out: Rows, keep: Rows, a: Scalars, pitch: int, rows: int, depth: int, b: Rows, width: int
+        out: Rows,
+        keep: Rows,
+        a: Scalars,
+        pitch: int,
+        rows: int,
+        depth: int,
+        b: Rows,
+        width: int,
+        wishes: Wishes,
     ) -> None:
         if 2 * width > out.lanes:
-            whole(out, keep, a, pitch, rows, depth, b)
+            whole(out, keep, a, pitch, rows, depth, b, wishes)
         else:
-            half(out.halves, keep.halves, a, pitch, rows, depth, b.halves)
+            half(out.halves, keep.halves, a, pitch, rows, depth, b.halves, wishes)
 
     return multiply
 

@@ -8,7 +8,7 @@ from headwise.cpu.kernels.masking import visible_keys
 from headwise.cpu.kernels.matmul import matmul_transposed
 from headwise.cpu.kernels.operands import all_finite, fill
 from headwise.cpu.kernels.pointers import at
-from headwise.cpu.kernels.routines import inlined
+from headwise.cpu.kernels.routines import inlined, routine
 from headwise.cpu.kernels.scores import EMPTY, FULL, block_keys, score_tile
 from headwise.cpu.kernels.simd import where
 from headwise.cpu.kernels.softmax import close_rows, write_stats
@@ -18,14 +18,18 @@ from headwise.cpu.kernels.tiles import (
     load_queries,
     open_work,
     padded,
-    prefetch_keys,
     read_keys,
     scatter,
     tile_at,
+    wish_keys,
+    wish_lanes,
 )
 from headwise.cpu.records import Call, Forward
 
 RECORD = Forward
+
+# A tile is read at its first keys and written after its last, while others keep the core busy.
+_WAITING, _STARTED, _WRITTEN = range(3)
 
 
 @inlined
@@ -33,16 +37,46 @@ def _open_scratch(args: Forward) -> Any:
     return open_work(args.call, padded(args.call.d_v), 0)  # tile.own: the output, transposed
 
 
+@routine
+def _start_tile(call: Call, work: Work, tile: Tile) -> None:
+    load_queries(call, work, tile)
+    fill(tile.own, call.d_v, 0.0)
+    tile.stage = _STARTED
+
+
 @inlined
-def _attend_block(call: Call, work: Work, n_tiles: int, first: int, count: int) -> None:
-    pitch, d_v = work.value_pitch, call.d_v
+def _look_ahead(args: Forward, work: Work, index: int, n_tiles: int, first: int, end: int) -> None:
+    """List what is needed right after tile `index` has met the keys from `first` to `end`."""
+    call, tile, following = args.call, tile_at(work, index), tile_at(work, (index + 1) % n_tiles)
+    next_key = first if index + 1 < n_tiles else end
+    if following.start < next_key + call.key_block and next_key < following.stop:
+        if following.stage == _WAITING:
+            wish_lanes(call, work, following, call.q, 0, call.d_k)
+        if following.biased:
+            wish_lanes(call, work, following, call.bias, next_key, call.key_block)
+    if tile.stop <= end and args.splits == 1:
+        wish_lanes(call, work, tile, args.out, 0, call.d_v)
+
+
+@inlined
+def _attend_block(
+    args: Forward, work: Work, split: int, n_tiles: int, first: int, count: int, last: bool
+) -> None:
+    call = args.call
+    pitch, d_v, end = work.value_pitch, call.d_v, first + count
     read_keys(call, tile_at(work, 0), work.keys, work.key_pitch, call.k, first, count, call.d_k)
     read_keys(call, tile_at(work, 0), work.values, pitch, call.v, first, count, d_v)
-    checked, finite, share = False, True, (call.key_block + n_tiles - 1) // n_tiles
+    checked, finite = False, True
     for index in range(n_tiles):
         tile = tile_at(work, index)
-        prefetch_keys(call, tile, first + count + index * share, share)
-        key, n = visible_keys(call, tile, first, first + count)
+        if not last:
+            wish_keys(call, work, call.k, call.v, end, index, n_tiles)
+        key, n = visible_keys(call, tile, first, end)
+        if not n:
+            continue
+        if tile.stage == _WAITING:
+            _start_tile(call, work, tile)
+        _look_ahead(args, work, index, n_tiles, first, end)
         kind = score_tile(call, work, tile, first, key, n, at(tile.q, 0))
         if kind == EMPTY:
             continue
@@ -53,12 +87,17 @@ def _attend_block(call: Call, work: Work, n_tiles: int, first: int, count: int) 
             blank_hidden_values(call, work, tile, key, n)
             values = work.blanked.scalars
         weigh(call, work, tile, key, n)
-        matmul_transposed(tile.own, work.keep, values, pitch, d_v, n, work.scores, tile.size)
+        matmul_transposed(
+            tile.own, work.keep, values, pitch, d_v, n, work.scores, tile.size, work.wishes
+        )
+        if tile.stop <= end:
+            _write_tile(args, work, tile, split)
 
 
-@inlined
+@routine
 def _write_tile(args: Forward, work: Work, tile: Tile, split: int) -> None:
     call, out = args.call, tile.own
+    tile.stage = _WRITTEN
     close_rows(call, work, tile, split == 0)
     factor = work.keep[0]
     for i in range(call.d_v):
@@ -73,15 +112,16 @@ def _run_job(args: Forward, work: Work, job: int) -> None:
     call = args.call
     split, n_tiles, start, stop = open_job(args, work, job)
     for index in range(n_tiles):
-        load_queries(call, work, tile_at(work, index))
-        fill(tile_at(work, index).own, call.d_v, 0.0)
+        tile_at(work, index).stage = _WAITING
     while start < stop:
-        first, count = block_keys(call, work, n_tiles, start, min(start + call.key_block, stop))
+        end = min(start + call.key_block, stop)
+        first, count = block_keys(call, work, n_tiles, start, end)
         if count:
-            _attend_block(call, work, n_tiles, first, count)
-        start += call.key_block
+            _attend_block(args, work, split, n_tiles, first, count, end == stop)
+        start = end
     for index in range(n_tiles):
-        _write_tile(args, work, tile_at(work, index), split)
+        if tile_at(work, index).stage != _WRITTEN:  # one that never started saw no key, and gives 0
+            _write_tile(args, work, tile_at(work, index), split)
 
 
 kernel = worker(_open_scratch, _run_job)

@@ -19,8 +19,9 @@ _CHUNK_ROWS = 16
 @routine
 def _first_unlike(x: Operand, row: int, start: int, stop: int, value: float, chunk: Rows) -> int:
     """The first column in [start, stop) that does not hold `value`, or else `stop`."""
+    n = chunk.lanes  # most rows of a bias differ at once, so start small
     while start < stop:
-        n = min(_CHUNK_ROWS * chunk.lanes, stop - start)
+        n = min(2 * n, _CHUNK_ROWS * chunk.lanes, stop - start)
         read_rows(chunk, 0, x, row + start * x.column_step, 0, 1, n)
         alike = 0
         while (alike + 1) * chunk.lanes <= n and not any_lane(chunk[alike] != value):
@@ -36,7 +37,7 @@ def _first_unlike(x: Operand, row: int, start: int, stop: int, value: float, chu
 def _last_visible(x: Operand, row: int, start: int, stop: int, chunk: Rows) -> int:
     """One past the last visible column. Column `start` is known to be visible."""
     while True:
-        first = max(start, stop - 4 * chunk.lanes)
+        first = max(start, stop - 2 * chunk.lanes)  # what `_first_unlike` reads at once
         if _first_unlike(x, row, first, stop, -inf, chunk) < stop:
             while chunk.scalars[stop - 1 - first] == -inf:
                 stop -= 1

@@ -127,6 +127,8 @@ def score_tile(
     kind = prepare_scores(call, work, tile, key, n)
     if kind != EMPTY:
         scores, keys = work.scores, work.keys.scalars + (key - first) * work.key_pitch
-        matmul(scores, at(scores, 0), keys, work.key_pitch, n, call.d_k, tile.q, tile.size)
+        matmul(
+            scores, at(scores, 0), keys, work.key_pitch, n, call.d_k, tile.q, tile.size, work.wishes
+        )
         finish_scores(call, work, tile, key, n, kind, cap_slopes)
     return kind

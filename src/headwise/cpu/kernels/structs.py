@@ -39,9 +39,7 @@ class RecordType(types.Type):
 
     def field(self, name: str) -> tuple[int, Any]:
         """The offset in bytes, and the declared type."""
-        declared = self.record.__annotations__
-        before = list(declared.values())[: list(declared).index(name)]
-        return 8 * sum(map(records.words, before)), declared[name]
+        return 8 * records.word_of(self.record, name), self.record.__annotations__[name]
 
 
 register_model(RecordType)(AddressModel)

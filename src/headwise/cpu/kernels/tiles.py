@@ -6,12 +6,12 @@ Spare lanes of a ragged tile repeat its last query.
 
 from typing import Any
 
+from headwise.cpu.kernels.fetching import CAPACITY, Wishes, wish
 from headwise.cpu.kernels.operands import (
     CACHE_LINE,
     fill,
     is_native,
     locate,
-    prefetch_rows,
     read_rows,
     round_up,
     transpose,
@@ -32,6 +32,7 @@ class Tile(Record):
     start: int  # no lane sees a key outside [start, stop)
     stop: int
     biased: int  # whether the bias is anything but 0 inside the spans
+    stage: int  # for the kernel's own use
     heads: RowsField  # int32, as are the next three
     queries: RowsField
     flips: RowsField  # dropout's two words for each row
@@ -74,6 +75,7 @@ class Work(Record):
     values: RowsField
     blanked: RowsField  # room for either, cleared of rubbish
     own: RowsField  # for the kernel's own use
+    wishes: Wishes
 
 
 _tile_at, _work_at, reach_at = record_at(Tile), record_at(Work), record_at(Reach)
@@ -110,7 +112,7 @@ def open_work(call: Call, tile_rows: int, own_rows: int) -> Any:
     n_rows = 5 * block + _SLACK + pitch + padded(own_rows)
     packed_bytes = block * (key_pitch + value_pitch + max(key_pitch, value_pitch)) * size
     front = round_up(_WORK_BYTES, CACHE_LINE) + n_tiles * tile_bytes
-    memory = malloc(CACHE_LINE + front + n_rows * rows.row_bytes + packed_bytes)
+    memory = malloc(CACHE_LINE + front + n_rows * rows.row_bytes + packed_bytes + 8 * CAPACITY)
     work = _work_at(rows, round_up(memory, CACHE_LINE))
     if not memory:
         return work
@@ -126,6 +128,9 @@ def open_work(call: Call, tile_rows: int, own_rows: int) -> Any:
     work.keys = work.own + padded(own_rows)
     work.values = at(rows, work.keys.scalars + block * key_pitch)
     work.blanked = at(rows, work.values.scalars + block * value_pitch)
+    wishes = work.wishes
+    wishes.lines = at(rows, work.keys.address + packed_bytes)
+    wishes.fetched, wishes.listed, wishes.pace = 0, 0, 0
     fill(work.scores, block, 0.0)  # lanes that a narrow product skips must not hold denormals
     for index in range(n_tiles):
         tile = tile_at(work, index)
@@ -237,12 +242,26 @@ def key_address(call: Call, tile: Tile, x: Operand, key: int) -> int:
 
 
 @routine
-def prefetch_keys(call: Call, tile: Tile, key: int, n: int) -> None:
-    """Start to fetch these rows of K and V, which as a model lays them out are far apart."""
-    for x, d in (call.k, call.d_k), (call.v, call.d_v):
-        if x.column_step <= 8:
-            rows = min(n, call.n_k - key)
-            prefetch_rows(key_address(call, tile, x, key), x.row_step, rows, d * x.column_step)
+def wish_keys(
+    call: Call, work: Work, k: Operand, v: Operand, first: int, share: int, shares: int
+) -> None:
+    """List one share of a block of keys and values, or of their gradients."""
+    each, tile = (call.key_block + shares - 1) // shares, tile_at(work, 0)
+    key = first + share * each
+    rows = min(each, min(first + call.key_block, call.n_k) - key)
+    wish(work.wishes, k, key_address(call, tile, k, key), rows, call.d_k)
+    wish(work.wishes, v, key_address(call, tile, v, key), rows, call.d_v)
+
+
+@routine
+def wish_lanes(call: Call, work: Work, tile: Tile, x: Operand, first: int, n: int) -> None:
+    """List what `gather` would read."""
+    base = locate(call, x, tile.entry, 0) + first * x.column_step
+    if call.group == 1:
+        wish(work.wishes, x, base + lane_offset(tile, x, 0), tile.size, n)
+    else:
+        for lane in range(tile.size):
+            wish(work.wishes, x, base + lane_offset(tile, x, lane), 1, n)
 
 
 @routine
