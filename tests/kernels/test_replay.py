@@ -32,6 +32,14 @@ def test_calls_that_differ_in_one_thing_each_get_their_own_result(in_numpy):
         torch.testing.assert_close(headwise.attention(*inputs, **chosen), planned, rtol=0, atol=0)
 
 
+def test_a_repeated_call_whose_keys_are_split():
+    rng = np.random.default_rng(0)
+    for _ in range(3):
+        q, k, v = (rng.standard_normal((2, n, 8), np.float32) for n in (1, 4000, 4000))
+        exact = headwise.attention(q, k, v, backend="reference")
+        np.testing.assert_allclose(headwise.attention(q, k, v), exact, atol=1e-6)
+
+
 def test_each_call_has_an_output_of_its_own():
     x = torch.ones(2, 4)
     first, second, third = (headwise.attention(x, x, x * n) for n in (1, 2, 3))

@@ -7,8 +7,8 @@ import numpy as np
 
 from headwise import arrays
 from headwise.arrays import Array
-from headwise.cpu import calls, isa, records, schedule, store, threads
-from headwise.cpu.records import Backward, Forward, Merge, operand
+from headwise.cpu import calls, isa, launching, records, schedule, store, threads
+from headwise.cpu.records import Backward, operand
 from headwise.problem import Problem
 
 
@@ -20,50 +20,8 @@ def forward(
     out = arrays.empty_heads(q, sizes.out, real)
     stats = arrays.empty(q, (*rows, 2), real) if with_stats else None
     if 0 not in rows:
-        _run_forward(problem, out, stats, training=wide)
+        launching.plan(problem, out, stats, training=wide).run(q, problem.k, problem.v, out)
     return out if wide else arrays.cast(out, q.dtype), stats
-
-
-def forward_record(
-    problem: Problem,
-    plan: schedule.ForwardPlan,
-    alive: list[Any],
-    out: Array,
-    stats: Array | None,
-    split_steps: tuple[int, int] = (0, 0),
-) -> bytes:
-    call = calls.describe(problem, alive, plan.block_rows, plan.key_block)
-    queue, results = records.queue(plan.jobs), (operand(out), operand(stats))
-    return Forward.pack(queue, plan.splits, plan.split_keys, *results, *split_steps, call)
-
-
-def _run_forward(problem: Problem, out: Array, stats: Array | None, training: bool) -> None:
-    sizes, itemsize, alive = problem.sizes, out.itemsize, list[Any]()
-    n_threads = threads.worth(schedule.work(sizes))
-    plan = schedule.plan_forward(sizes, isa.current(), itemsize, n_threads, training)
-    kernel = store.kernel(plan.kernel, itemsize == 8)
-    if plan.splits == 1:
-        threads.run(kernel, forward_record(problem, plan, alive, out, stats), n_threads)
-        return
-    parts = np.empty((plan.splits, *sizes.out), f"f{itemsize}")
-    part_stats = np.empty((plan.splits, *sizes.rows, 2), parts.dtype)
-    steps = parts.strides[0], part_stats.strides[0]
-    record = forward_record(problem, plan, alive, parts[0], part_stats[0], steps)
-    threads.run(kernel, record, n_threads)
-    merge = Merge.pack(
-        records.queue(math.prod(sizes.rows)),
-        records.axes(sizes.lead),
-        len(sizes.lead),
-        sizes.heads,
-        sizes.n_q,
-        sizes.d_v,
-        plan.splits,
-        records.address(parts),
-        records.address(part_stats),
-        operand(out),
-        operand(stats),
-    )
-    threads.run(store.kernel("merge", itemsize == 8), merge, threads.worth(parts.size))
 
 
 def backward(

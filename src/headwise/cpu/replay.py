@@ -1,60 +1,53 @@
-"""Small calls, where checking and planning would take longer than the kernel.
+"""Calls with few queries, where checking and planning would take much of the time.
 
-A call with the shapes, strides and options of an earlier one is valid if that one was, and its
-record differs in four addresses. So the record is kept, and run again with those filled in.
+A call with the shapes, strides and options of an earlier one is valid if that one was, and differs
+only in its addresses. So the earlier one's launch is kept, and run again.
 """
 
-from array import array
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from headwise import arrays, problem
 from headwise.arrays import Array
-from headwise.cpu import attending, isa, records, schedule, store, threads
+from headwise.cpu import attending, isa, launching, threads
 from headwise.masks import Mask
 from headwise.problem import Options
 
 _MOST_KEPT = 64
-_MOST_WORK = 2**28  # multiply-adds; past this, planning is a small share of the time
-_MOST_QUERIES = 2**12  # a mask's spans are kept too
+_MOST_QUERIES = 256
 _PLAIN_NUMBERS = int, float, type(None)
 
 
-class _Launch(NamedTuple):
-    kernel: store.Kernel
-    record: array
-    work: int
-    threads: int
+class _Kept(NamedTuple):
+    launch: launching.Launch
     shape: tuple[int, ...]
     out_is_like_q: bool
-    alive: Any  # what the record points to, and the mask whose id may be in the key
+    mask: Mask | None  # its id may be in the key
 
 
-_launches: dict[Any, _Launch] = {}
-_OUT = records.word_of(records.Forward, "out")
-_Q, _K, _V = (
-    records.word_of(records.Forward, "call") + records.word_of(records.Call, name) for name in "qkv"
-)
+_kept: dict[Any, _Kept] = {}
 
 
 def attention(q: Array, k: Array, v: Array, options: Options) -> Array:
     """The output alone, for inputs on the CPU that have passed `problem.take_inputs`."""
     key = _key(q, k, v, options)
-    launch = _launches.get(key)
-    if launch is None or launch.threads != threads.worth(launch.work):
-        return _run_and_keep(key, q, k, v, options)
-    if launch.out_is_like_q:
+    kept = _kept.get(key)
+    if kept is None or kept.launch.threads != threads.worth(kept.launch.work):
+        call = problem.build(q, k, v, options)
+        if key is None or call.sizes.n_q > _MOST_QUERIES or 0 in call.sizes.rows:
+            return attending.forward(call, with_stats=False)[0]
+        out = arrays.empty_heads(q, call.sizes.out, arrays.accumulation_type(q))
+        like_q = all(of(out) == of(q) for of in (attrgetter("dtype", "shape"), arrays.strides))
+        launch = launching.plan(call, out, None, training=False)
+        if len(_kept) >= _MOST_KEPT:
+            _kept.clear()
+        kept = _kept[key] = _Kept(launch, call.sizes.out, like_q, options.mask)
+    elif kept.out_is_like_q:
         out = arrays.library(q).empty_like(q)
     else:
-        out = arrays.empty_heads(q, launch.shape, arrays.accumulation_type(q))
-    record, address = launch.record[:], records.address
-    record[_OUT], record[_Q], record[_K], record[_V] = (
-        address(out),
-        address(q),
-        address(k),
-        address(v),
-    )
-    threads.run(launch.kernel, record, launch.threads)
-    return out if launch.out_is_like_q else arrays.cast(out, q.dtype)
+        out = arrays.empty_heads(q, kept.shape, arrays.accumulation_type(q))
+    kept.launch.run(q, k, v, out)
+    return out if kept.out_is_like_q else arrays.cast(out, q.dtype)
 
 
 def _key(q: Array, k: Array, v: Array, options: Options) -> Any:
@@ -75,26 +68,3 @@ def _key(q: Array, k: Array, v: Array, options: Options) -> Any:
     steps = arrays.strides
     layout = q.shape, k.shape, v.shape, steps(q), steps(k), steps(v)
     return type(q), q.dtype, layout, mask, offset, scale, isa.current().name
-
-
-def _run_and_keep(key: Any, q: Array, k: Array, v: Array, options: Options) -> Array:
-    call = problem.build(q, k, v, options)
-    sizes, alive = call.sizes, [options.mask, call.terms]
-    work = schedule.work(sizes)
-    if key is None or not 0 < work <= _MOST_WORK or not 0 < sizes.n_q <= _MOST_QUERIES:
-        return attending.forward(call, with_stats=False)[0]
-    out, n_threads = (
-        arrays.empty_heads(q, sizes.out, arrays.accumulation_type(q)),
-        threads.worth(work),
-    )
-    plan = schedule.plan_forward(sizes, isa.current(), out.itemsize, n_threads)
-    if plan.splits > 1:
-        return attending.forward(call, with_stats=False)[0]
-    kernel = store.kernel(plan.kernel, out.itemsize == 8)
-    record = attending.forward_record(call, plan, alive, out, None)
-    threads.run(kernel, record, n_threads)
-    like_q = (out.dtype, out.shape, arrays.strides(out)) == (q.dtype, q.shape, arrays.strides(q))
-    if len(_launches) >= _MOST_KEPT:
-        _launches.clear()
-    _launches[key] = _Launch(kernel, array("q", record), work, n_threads, sizes.out, like_q, alive)
-    return arrays.cast(out, q.dtype)
