@@ -11,7 +11,7 @@ from headwise.cpu.isa import DECODE_LANES
 from headwise.cpu.kernels.forward import blank_hidden_values, open_job, weigh
 from headwise.cpu.kernels.jobs import worker
 from headwise.cpu.kernels.masking import visible_keys
-from headwise.cpu.kernels.operands import fill, locate, prefetch_rows
+from headwise.cpu.kernels.operands import CACHE_LINE, fill, locate, prefetch_rows
 from headwise.cpu.kernels.pointers import Rows, at, load_many, prefetch, stored_as, zeros
 from headwise.cpu.kernels.routines import inlined, routine, separate
 from headwise.cpu.kernels.scores import EMPTY, FULL, finish_scores, prepare_scores
@@ -31,6 +31,7 @@ from headwise.cpu.kernels.tiles import (
 from headwise.cpu.records import BFLOAT16, FLOAT16, Call, Forward, Operand
 
 RECORD = Forward
+_LEAD = 8192  # bytes
 
 
 def _dots(queries: int, keys: int) -> Any:
@@ -89,9 +90,13 @@ def _mix(queries: int, strips: int) -> Any:
 
 @inlined
 def _fetch(ahead: int, size: int) -> int:
-    """Fetch the other operand's next block at the pace at which this one is used."""
-    for line in range((size + 63) // 64):
-        prefetch(ahead + 64 * line)
+    """Fetch the other operand's next block at the pace at which this one is used.
+
+    Each line is asked for twice, two pages apart, which measures faster than asking once.
+    """
+    for line in range((size + CACHE_LINE - 1) // CACHE_LINE):
+        prefetch(ahead + line * CACHE_LINE + _LEAD)
+        prefetch(ahead + line * CACHE_LINE)
     return ahead + size
 
 

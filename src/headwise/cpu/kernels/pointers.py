@@ -251,7 +251,7 @@ def prefetch(_: Any, address: Any) -> Any:
     """Start to fetch a cache line. Any address will do."""
 
     def emit(context: Any, builder: Any, address: Any) -> Any:
-        hints = I32(0), I32(3), I32(1)  # for reading; into every level; data
+        hints = I32(0), I32(2), I32(1)  # for reading; into the L2 cache; data
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), as_bytes(builder, address), *hints)
         return context.get_dummy_value()
 
