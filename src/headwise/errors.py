@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 
 DENSE_LIMIT = 2 * 2**30
 
@@ -28,6 +29,8 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 def check_dense(what: str, shape: Sequence[int], itemsize: int, limit: int, mend: str) -> None:
     """Refuse a dense result before it is allocated."""
+    if not isinstance(limit, Real):
+        raise TypeError(f"max_bytes must be a number, not {limit!r}; math.inf sets no limit")
     size = math.prod(shape) * itemsize
     if size > limit:
         raise ShapeError(

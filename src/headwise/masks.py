@@ -192,7 +192,12 @@ def prefix(n: Any) -> Mask:
 
 
 def _single(kind: str, *given: Any, numbers: tuple[int, ...] = ()) -> Mask:
-    copies = tuple([x.detach().clone() if arrays.is_tensor(x) else np.array(x) for x in given])
+    try:
+        copies = tuple([x.detach().clone() if arrays.is_tensor(x) else np.array(x) for x in given])
+    except ValueError as error:
+        raise errors.ShapeError(
+            f"the rows given to masks.{kind} differ in length; pad them to the longest"
+        ) from error
     return Mask(((Rule(kind, numbers, copies),),))
 
 
