@@ -30,14 +30,7 @@ MATMUL_SIZE = 2048
 
 
 def against_sdpa(row: Row, plan: Plan) -> Record:
-    work = Workload(row)
-    ours, theirs = work.ours(), pytorch.sdpa(work)
-    if not row.dropout:
-        return timing.compare(ours, theirs, plan.pairs)
-    without = Workload(replace(row, dropout=0.0))  # the two drop different weights
-    timing.check_agreement(without.ours()(), pytorch.sdpa(without)())
-    ours(), theirs()
-    return timing.alternate(ours, theirs, plan.pairs)
+    return timing.alternate(*_checked_calls(row), plan.pairs)
 
 
 def kernels(plan: Plan) -> list[Job]:
@@ -45,8 +38,7 @@ def kernels(plan: Plan) -> list[Job]:
 
 
 def neighbours(plan: Plan) -> list[Job]:
-    nearby = [row.resized(lambda n: n * 1000 // 1024) for row in ROWS.values()]
-    return _jobs(nearby, plan, against_sdpa)
+    return _jobs(ROWS.values(), plan, _beside_neighbour)
 
 
 def half_precision(plan: Plan) -> list[Job]:
@@ -89,6 +81,30 @@ def _jobs(rows: Iterable[Row], plan: Plan, measure: Callable[[Row, Plan], Record
         return {"inputs": row.describe(), "target": row.target, **measure(row, plan)}
 
     return [Job(row.name, partial(run, row.within(plan))) for row in rows]
+
+
+def _checked_calls(row: Row) -> tuple[timing.Call, timing.Call]:
+    """headwise and SDPA, warm and found to agree."""
+    work = Workload(row)
+    ours, theirs = work.ours(), pytorch.sdpa(work)
+    results = ours(), theirs()
+    if row.dropout:  # the two drop different weights
+        without = Workload(replace(row, dropout=0.0))
+        results = without.ours()(), pytorch.sdpa(without)()
+    timing.check_agreement(*results)
+    return ours, theirs
+
+
+def _beside_neighbour(row: Row, plan: Plan) -> Record:
+    """The two sizes take turns as well, since a ratio drifts by more than the change sought."""
+    nearby = row.resized(lambda n: n * 1000 // 1024)
+    sizes = _checked_calls(row), _checked_calls(nearby)
+    rounds = [
+        [(timing.seconds_per_call(ours), timing.seconds_per_call(theirs)) for ours, theirs in sizes]
+        for _ in range(plan.pairs)
+    ]
+    own, near = map(timing.summarize_pairs, zip(*rounds, strict=True))
+    return {**near, "inputs": nearby.describe(), "own_ratio": own["ratio"]}
 
 
 def _against_peer(peer: str, row: Row, plan: Plan) -> Record:

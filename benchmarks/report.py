@@ -22,18 +22,12 @@ Records = list[Record]
 
 def tables(sections: Sections) -> dict[str, str]:
     """The text for each marker. All but `machine` are named after their section."""
-
-    def kernels_beside(name: str) -> dict[str, Record]:
-        """The kernel rows, if they were measured in the same setting as this section."""
-        comparable = sections.get("kernels", {}).get("setting") == sections[name]["setting"]
-        return _by_row(sections["kernels"]["records"] if comparable else [])
-
     writers: dict[str, Callable[[Records], str]] = {
         "kernels": _kernels,
         "avx2": lambda records: _kernels([r | {"target": 1.0} for r in records], "AVX2"),
-        "peers": lambda records: _peers(records, kernels_beside("peers")),
+        "peers": lambda records: _peers(records, _kernels_beside_peers(sections)),
         "limits": _limits,
-        "neighbours": lambda records: _neighbours(records, kernels_beside("neighbours")),
+        "neighbours": _neighbours,
         "16-bit": _speedups,
         "drop-in": _speedups,
         "models": lambda records: _speedups(records, "Work"),
@@ -123,6 +117,12 @@ def _against_target(record: Record) -> str:
     return _verdict(f"{target:g}", record["ratio"] >= target) if target else ""
 
 
+def _kernels_beside_peers(sections: Sections) -> dict[str, Record]:
+    """The kernel rows, if they were measured in the same setting as the peers."""
+    comparable = sections.get("kernels", {}).get("setting") == sections["peers"]["setting"]
+    return _by_row(sections["kernels"]["records"] if comparable else [])
+
+
 def _machines(sections: Sections) -> str:
     measured: dict[str, list[str]] = {}
     for name, section in sections.items():
@@ -158,8 +158,8 @@ def _kernels(records: Records, targets_for: str = "AVX-512") -> str:
     if len(dense) == len(DENSE_ROWS):
         parts.append(
             f"The geometric mean of the five dense rows, `{DENSE_ROWS[0]}` to `{DENSE_ROWS[-1]}`, "
-            f"is {statistics.geometric_mean(dense):.2f}. With AVX2 its target is 1.15, and every "
-            "row's is 1."
+            f"is {statistics.geometric_mean(dense):.2f}."
+            + (" Its target is 1.15." if targets_for == "AVX2" else "")
         )
     if unfused:
         parts += [UNFUSED_NOTE, _speedups(unfused, target=target)]
@@ -194,14 +194,11 @@ def _limits(records: Records) -> str:
     return _table(["Row", "Limit", "headwise", "The limit", "Share", "Target"], map(line, records))
 
 
-def _neighbours(records: Records, kernels: dict[str, Record]) -> str:
+def _neighbours(records: Records) -> str:
     def line(r: Record) -> list[str]:
-        start = [_name(r["row"]), r["inputs"], _ratio(r)]
-        if r["row"] not in kernels:
-            return [*start, "not measured", ""]
-        change = r["ratio"] / kernels[r["row"]]["ratio"] - 1
+        change = r["ratio"] / r["own_ratio"] - 1
         verdict = _verdict(f"{change:+.0%}", abs(change) <= NEIGHBOUR_TOLERANCE)
-        return [*start, _ratio(kernels[r["row"]]), verdict]
+        return [_name(r["row"]), r["inputs"], _ratio(r), _ratio({"ratio": r["own_ratio"]}), verdict]
 
     change = f"Change (target: within {NEIGHBOUR_TOLERANCE:.0%})"
     return _table(["Row", SHAPE, "Ratio", "At the row's own size", change], map(line, records))

@@ -60,6 +60,15 @@ def test_every_kernel_row_agrees_with_sdpa_and_reaches_the_page(tmp_path):
     assert (ROOT / "docs/performance.md").read_bytes() == before
 
 
+def test_a_neighbouring_size_is_compared_within_its_own_run(tmp_path):
+    result = run(tmp_path, "--only", "neighbours", "--rows", "bert")
+    assert result.exit_code == 0, result.output
+    record = saved(tmp_path, "neighbours")["bert", ""]
+    assert record["inputs"] == "8, 12, 7, 7, 64"
+    change = record["ratio"] / record["own_ratio"] - 1
+    assert f"| {change:+.0%}, " in between_markers(tmp_path, "neighbours")
+
+
 def test_runs_are_merged_unless_their_settings_differ(tmp_path):
     run(tmp_path, "--only", "limits", "--rows", "long")
     run(tmp_path, "--only", "limits", "--only", "summarize", "--rows", "decode,gpt2")
