@@ -39,7 +39,7 @@ def compilations_for_new_calls() -> int:
 
     import headwise
     from headwise import masks
-    from headwise.cpu import store
+    from headwise.backends.cpu.jit import disk_cache
 
     rng = np.random.default_rng(0)
     first = rng.standard_normal((1, 4, 256, 64), np.float32)
@@ -54,7 +54,7 @@ def compilations_for_new_calls() -> int:
         {"softcap": 5.0, "alibi": np.ones(3), "sinks": np.ones(3), "return_lse": True},
         {"dropout": 0.1, "scale": 0.3},
     ]
-    before = len(store._loaded)
+    before = len(disk_cache._loaded)
     for options in calls:
         headwise.attention(x, x, x, **options)
-    return len(store._loaded) - before
+    return len(disk_cache._loaded) - before

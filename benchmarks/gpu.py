@@ -26,7 +26,7 @@ import headwise
 from benchmarks import timing
 from benchmarks.jobs import Record
 from headwise import masks
-from headwise.gpu.device import INTERPRETED
+from headwise.backends.triton.device import INTERPRETED
 
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "tests"))  # the accuracy rule is written once, with the tests

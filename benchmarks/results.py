@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.jobs import Job, Plan, Record
-from headwise.cpu import isa
+from headwise.backends.cpu import isa
 
 Sections = dict[str, dict[str, Any]]  # name: {"setting": ..., "records": [...]}
 

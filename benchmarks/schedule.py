@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.jobs import Record
 from benchmarks.rows import ROWS, Workload
-from headwise import problem
-from headwise.cpu import isa, schedule
+from headwise.backends.cpu import isa, schedule
+from headwise.core import problem
 
 CORES = 16, 64
 

@@ -13,7 +13,7 @@ import torch
 import headwise
 from benchmarks import processes, timing
 from benchmarks.jobs import Record
-from headwise.models import loading
+from headwise.heads import pretrained
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP_TOKENS = 256
@@ -23,7 +23,7 @@ HEAD_SIZE = 64
 @torch.no_grad()
 def survey_time(tokens: int = 8000, pairs: int = 3) -> Record:
     """Against a plain pass with PyTorch's attention. Both keep every logit and the cache."""
-    model, ids = loading.load_model(MODEL), _token_ids(tokens)
+    model, ids = pretrained.load_model(MODEL), _token_ids(tokens)
 
     def surveyed(ids: torch.Tensor) -> torch.Tensor:
         return headwise.survey(model, input_ids=ids).output.logits
@@ -59,7 +59,7 @@ def explorer_opening(tokens: int = 8000, runs: int = 3) -> Record:
     """From asking Chromium for the saved file until it has drawn the page."""
     from playwright.sync_api import sync_playwright
 
-    model = loading.load_model(MODEL)
+    model = pretrained.load_model(MODEL)
     found = headwise.survey(model, input_ids=_token_ids(tokens), logits_to_keep=1, use_cache=False)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path = Path(folder, "explorer.html")
@@ -90,7 +90,7 @@ def summarize_memory(tokens: int = 80_000) -> Record:
 
 def _survey_peak(tokens: int, threads: int) -> int:
     timing.use_threads(threads)
-    headwise.survey(loading.load_model(MODEL), input_ids=_token_ids(tokens))
+    headwise.survey(pretrained.load_model(MODEL), input_ids=_token_ids(tokens))
     return processes._status_bytes("VmHWM")
 
 

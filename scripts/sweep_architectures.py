@@ -33,8 +33,8 @@ from transformers.models.auto import modeling_auto
 
 import headwise
 import headwise.compat.transformers
-from headwise.compat import interception
-from headwise.models.acceleration import accelerated, attention_modules
+from headwise import hooks
+from headwise.compat.acceleration import accelerated, attention_modules
 
 PAGE = Path(__file__).parent.parent / "docs" / "architectures.md"
 RESULTS_HEADING = "## Results"
@@ -191,7 +191,7 @@ def _compare(
         return proceed(*qkv, **options)
 
     try:
-        with accelerated(model), interception.intercept(model.modules(), note):
+        with accelerated(model), hooks.intercept(model.modules(), note):
             actual = run()
     except Exception as error:
         if isinstance(error, NotImplementedError) and "headwise does not implement" in str(error):

@@ -7,7 +7,8 @@ import torch
 from hypothesis import strategies as st
 
 import headwise
-from headwise import masks, problem, reference
+from headwise import masks, reference
+from headwise.core import problem
 
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 # Both sides of the lane counts, the key blocks and the query blocks.

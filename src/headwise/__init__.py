@@ -3,8 +3,8 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from headwise import masks
-from headwise.errors import ShapeError
+from headwise import _pickle_compat, masks  # noqa: F401  the first registers old module paths
+from headwise.core.errors import ShapeError
 from headwise.functional import attention, merge, summarize, weights
 from headwise.layer import Projections, merge_heads, multi_head_attention, split_heads
 
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from headwise import distributed as distributed
     from headwise import nn as nn
     from headwise.cache import KVCache as KVCache
-    from headwise.models.ablation import ablate as ablate
-    from headwise.models.acceleration import accelerate as accelerate
-    from headwise.models.surveying import survey as survey
-    from headwise.tracing.checking import check as check
-    from headwise.tracing.explaining import explain as explain
+    from headwise.compat.acceleration import accelerate as accelerate
+    from headwise.heads.interventions import ablate as ablate
+    from headwise.heads.survey import survey as survey
+    from headwise.tutorial.explain import explain as explain
+    from headwise.tutorial.grader.grading import check as check
 
 __version__ = "0.1.0"
 
@@ -42,11 +42,11 @@ __all__ = [
 _LAZY_MODULES = ("compat", "distributed", "nn")
 _LAZY_NAMES = {
     "KVCache": "cache",
-    "ablate": "models.ablation",
-    "accelerate": "models.acceleration",
-    "check": "tracing.checking",
-    "explain": "tracing.explaining",
-    "survey": "models.surveying",
+    "ablate": "heads.interventions",
+    "accelerate": "compat.acceleration",
+    "check": "tutorial.grader.grading",
+    "explain": "tutorial.explain",
+    "survey": "heads.survey",
 }
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from headwise import arrays
-from headwise.arrays import Array, is_tensor
-from headwise.errors import ShapeError
+from headwise.core import arrays
+from headwise.core.arrays import Array, is_tensor
+from headwise.core.errors import ShapeError
 
 __all__ = ["KVCache"]
 

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from headwise import arrays, backends, cpu, problem, reference, summary
-from headwise.arrays import Array, is_tensor
-from headwise.cpu import replay
-from headwise.errors import DENSE_LIMIT, ShapeError, check_dense
+from headwise import backends, reference
+from headwise.backends import cpu
+from headwise.backends.cpu import launch_cache
+from headwise.core import arrays, problem, summary
+from headwise.core.arrays import Array, is_tensor
+from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
+from headwise.core.problem import Options, Problem
+from headwise.core.summary import Summary
 from headwise.masks import Mask
-from headwise.problem import Options, Problem
-from headwise.summary import Summary
 
 
 def attention(
@@ -77,7 +79,7 @@ def attention(
     else:
         kernels, space = backends.choose(backend, q)
         if kernels is cpu and not return_lse:
-            out, lse = replay.attention(q, k, v, options), None
+            out, lse = launch_cache.attention(q, k, v, options), None
         else:
             call = problem.build(q, k, v, options, space)
             out, stats = kernels.forward(call, with_stats=return_lse)

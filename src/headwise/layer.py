@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from headwise.arrays import Array, as_floats, cast, is_tensor, like, whole_number
-from headwise.errors import DENSE_LIMIT, ShapeError, check_dense
+from headwise.core.arrays import Array, as_floats, cast, is_tensor, like, whole_number
+from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
+from headwise.core.problem import MAX_HEAD_SIZE
 from headwise.functional import attention
-from headwise.problem import MAX_HEAD_SIZE
 
 
 def split_heads(x: Array, n_heads: int, fold_batch: bool = False) -> Array:

@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from headwise import arrays, errors, spans
-from headwise.arrays import Array
-from headwise.spans import UNBOUNDED, Rule
+from headwise.core import arrays, errors, spans
+from headwise.core.arrays import Array
+from headwise.core.spans import UNBOUNDED, Rule
 
 __all__ = ["Mask", "causal", "documents", "lengths", "packed", "padding", "prefix", "window"]
 

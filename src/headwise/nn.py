@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from headwise import hooks
 from headwise.cache import Contents, KVCache
-from headwise.compat import interception
-from headwise.errors import ShapeError, needs_extra
+from headwise.core.errors import ShapeError, needs_extra
+from headwise.core.problem import dropout_rate
 from headwise.layer import merge_heads, projection_shapes, split_heads
 from headwise.masks import Mask
-from headwise.problem import dropout_rate
 
 with needs_extra("torch"):
     import torch
@@ -107,7 +107,7 @@ class MultiHeadAttention(torch.nn.Module):
                 k, v = held.filled()  # (b, kv_heads, n_k, d_head or d_value)
 
         options["dropout"] = options.get("dropout", self.dropout) if self.training else 0.0
-        result = interception.attend(self, q, k, v, **options)
+        result = hooks.attend(self, q, k, v, **options)
         z, lse = result if options.get("return_lse") else (result, None)  # (b, h, n_q, d_value)
         out = self.o_proj(merge_heads(z[0] if unbatched else z))  # (b, n_q, d_out)
         if cache is not None:

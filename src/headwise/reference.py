@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headwise import dropout, spans
-from headwise.arrays import Array, cast, library, like
-from headwise.problem import Problem
+from headwise.core import dropout, spans
+from headwise.core.arrays import Array, cast, library, like
+from headwise.core.problem import Problem
 
 
 class Steps(NamedTuple):

@@ -6,7 +6,7 @@ import pkgutil
 from importlib import import_module
 
 import typer
-from survey import tiny
+from heads import tiny
 from typer.testing import CliRunner
 
 import headwise

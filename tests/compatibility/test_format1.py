@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import headwise
 import headwise.autograd
-from headwise import server
+from headwise.heads import server
 
 SAVED = Path(__file__).parent / "format1"
 PINNED = json.loads((SAVED / "interface.json").read_text())

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import headwise
-from headwise import cpu, masks
+from headwise import masks
+from headwise.backends import cpu
 from headwise.distributed import attention, shard, unshard
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from gpu import placed
 
-from headwise.arrays import Space
+from headwise.core.arrays import Space
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -49,7 +49,7 @@ def attention(kernel_device):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Tiles so small that short inputs, which the interpreter can afford, cross several."""
-    from headwise.gpu import forward_pass, tiles
+    from headwise.backends.triton import forward_pass, tiles
 
     def choose(kernel, problem, chip):
         return tiles.Tiles(16, 32, 4, 2) if kernel == "keys" else tiles.Tiles(32, 16, 4, 2)

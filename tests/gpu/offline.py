@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from headwise.gpu import device
+from headwise.backends.triton import device
 
 # The most shared memory that one block may ask for, in bytes.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}

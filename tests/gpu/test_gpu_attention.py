@@ -9,9 +9,11 @@ from cases import Case, cases, check_backward, check_forward, laid_out, textbook
 from gpu.placed import moved
 from hypothesis import given, settings
 
-from headwise import dropout, gpu, masks, problem
-from headwise.arrays import Space
-from headwise.gpu import device, tiles
+from headwise import masks
+from headwise.backends import triton as backend
+from headwise.backends.triton import device, tiles
+from headwise.core import dropout, problem
+from headwise.core.arrays import Space
 
 TYPES = (torch.float32, torch.float16) + (() if device.INTERPRETED else (torch.bfloat16,))
 EXAMPLES = int(os.environ.get("HEADWISE_GPU_EXAMPLES", 20))
@@ -140,7 +142,7 @@ def test_dropout_has_the_shared_pattern_in_any_slice(kernel_device):
     zeros, identity = torch.zeros(2, 2, 32, 1), torch.eye(32).expand(2, 32, 32)
     call = lowered(zeros, zeros, identity, kernel_device, dropout=0.4, seed=2**63 + 9)
     origin = 2**31 - 40, 77
-    out, _ = gpu.forward(call._replace(origin=origin))
+    out, _ = backend.forward(call._replace(origin=origin))
     assert np.array_equal(out.cpu() != 0, dropout.kept(2**63 + 9, 0.4, (2, 2, 32, 32), origin))
 
 
@@ -219,11 +221,11 @@ def test_no_finite_bias_hides_a_row(attention, small_tiles, low, n_k):
 def test_wide_parts_of_the_keys_add_up_as_in_a_ring(kernel_device):
     q, k, v = inputs(1, 1, 5, 20, dtype=torch.float16)
     whole = lowered(q, k, v, kernel_device)
-    out, stats = gpu.forward(whole, wide=True)
+    out, stats = backend.forward(whole, wide=True)
     d_out = torch.ones_like(out)
-    dq, dk, *_ = gpu.backward(whole, out, stats, d_out, None)
+    dq, dk, *_ = backend.backward(whole, out, stats, d_out, None)
     halves = [lowered(q, k[:, i : i + 10], v[:, i : i + 10], kernel_device) for i in (0, 10)]
-    first, second = (gpu.backward(half, out, stats, d_out, None) for half in halves)
+    first, second = (backend.backward(half, out, stats, d_out, None) for half in halves)
     assert out.dtype == dq.dtype == torch.float32
     torch.testing.assert_close(first[0] + second[0], dq)
     torch.testing.assert_close(torch.cat([first[1], second[1]], -2), dk)

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 import headwise
-from headwise.gpu.device import INTERPRETED
+from headwise.backends.triton.device import INTERPRETED
 
 rehearsal = pytest.mark.skipif(not INTERPRETED, reason="on a GPU it would run at full size")
 

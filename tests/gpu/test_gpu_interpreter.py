@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 
-from headwise.gpu import device
+from headwise.backends.triton import device
 
 pytestmark = pytest.mark.skipif(
     device.INTERPRETED or torch.cuda.is_available(), reason="those tests run in this process"

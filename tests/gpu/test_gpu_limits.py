@@ -7,9 +7,11 @@ import torch
 import triton
 
 import headwise
-from headwise import gpu, masks, problem, summary
-from headwise.arrays import Space
-from headwise.gpu import device, tiles
+from headwise import masks
+from headwise.backends import triton as backend
+from headwise.backends.triton import device, tiles
+from headwise.core import problem, summary
+from headwise.core.arrays import Space
 
 
 def attend(x):
@@ -83,7 +85,7 @@ def test_no_call_reads_a_value_from_the_device(monkeypatch):
         dropout=0.1,
     )
     call = problem.build(q, q, q, options, space)
-    out, stats = gpu.forward(call)
-    gpu.backward(call, out, stats, out, stats[..., 0], with_bias=True)
-    gpu.summarize(call, summary.request(call.sizes, space, [1], 2, (3, 3), numbers.T, 2**30))
+    out, stats = backend.forward(call)
+    backend.backward(call, out, stats, out, stats[..., 0], with_bias=True)
+    backend.summarize(call, summary.request(call.sizes, space, [1], 2, (3, 3), numbers.T, 2**30))
     assert len(launched) == 7

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from headwise import masks, problem
-from headwise.arrays import Space
-from headwise.gpu import operands, runs
-from headwise.gpu.tiles import Tiles
+from headwise import masks
+from headwise.backends.triton import operands, runs
+from headwise.backends.triton.tiles import Tiles
+from headwise.core import problem
+from headwise.core.arrays import Space
 
 TILE, N = 16, 120
 EMPTY, EDGE, FULL = 0, 1, 2

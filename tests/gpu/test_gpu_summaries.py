@@ -9,7 +9,7 @@ from hypothesis import given, settings
 
 import headwise
 from headwise import backends, masks
-from headwise.gpu import summaries
+from headwise.backends.triton import summaries
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from headwise import arrays, problem
 from headwise.autograd import eager, ops
 from headwise.autograd.gradients import readable
+from headwise.core import arrays, problem
+from headwise.core.problem import Options
 from headwise.masks import Mask
-from headwise.problem import Options
 
 __all__ = ["attention", "draw_seed", "is_tracked", "prepare", "readable"]
 

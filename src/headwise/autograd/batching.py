@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise import problem
-from headwise.autograd.flat_call import FlatCall
+from headwise.autograd.schema import FlatCall
+from headwise.core import problem
 
 Results = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headwise import masks
 from headwise.autograd import gradients, ops
-from headwise.problem import Options
+from headwise.core.problem import Options
 
 
 def attention(

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise import backends, problem
-from headwise.problem import Options
+from headwise import backends
+from headwise.core import problem
+from headwise.core.problem import Options
 
 
 def readable(name: str, x: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from headwise import arrays, problem
 from headwise.autograd import batching, gradients
-from headwise.autograd.flat_call import N_TENSORS, SCHEMA, FlatCall, flatten
-from headwise.problem import Options
+from headwise.autograd.schema import N_TENSORS, SCHEMA, FlatCall, flatten
+from headwise.core import arrays, problem
+from headwise.core.problem import Options
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _N_SINGLE = len(FlatCall._fields) - 2  # the arguments before the two lists

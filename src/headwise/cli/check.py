@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from headwise.cli import console
-from headwise.tracing import checking, learner
-from headwise.tracing.report import screen_of
+from headwise.tutorial.grader import grading, learner
+from headwise.tutorial.grader.report import screen_of
 
 _MODULE = "checked_file"  # not __main__, so that the file's own demonstration stays still
 
@@ -24,7 +24,7 @@ def check(
         str | None,
         typer.Option(
             metavar="KIND",
-            help="; ".join(f"{name} {form}" for name, form in checking.SIGNATURES.items())
+            help="; ".join(f"{name} {form}" for name, form in grading.SIGNATURES.items())
             + ". By default the signature decides.",
         ),
     ] = None,
@@ -36,7 +36,7 @@ def check(
     The exit status is 0 if the function is right.
     """
     with redirect_stdout(sys.stderr):  # what the file prints is not the result
-        report = checking.check(_load(target), kind, library="torch" if torch else None)
+        report = grading.check(_load(target), kind, library="torch" if torch else None)
     if as_json:
         console.print_json(report.to_dict())
     else:

@@ -11,9 +11,12 @@ import typer
 from rich.table import Table
 
 import headwise
-from headwise import cpu, masks, problem, reference
+from headwise import masks, reference
+from headwise.backends import cpu
+from headwise.backends.cpu import isa, threads
+from headwise.backends.cpu.jit import disk_cache
 from headwise.cli.console import print_json, progress, stdout
-from headwise.cpu import isa, store, threads
+from headwise.core import problem
 from headwise.viewer.text import printable
 
 _PACKAGES = "numpy", "numba", "llvmlite", "torch", "transformers", "triton"
@@ -55,7 +58,7 @@ def _facts() -> dict[str, Any]:
         "instruction_set": width.name,
         "vector_bits": 8 * width.register_bytes,
         "threads": threads.available(),
-        "cache": str(store.folder()),
+        "cache": str(disk_cache.folder()),
         "versions": versions,
     }
 

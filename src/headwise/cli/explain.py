@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from headwise.cli import console
-from headwise.spans import MAX_TOKENS
-from headwise.tracing import following, narration, questions, untrained
-from headwise.tracing.screen import Screen
-from headwise.tracing.setting import Setting
-from headwise.tracing.trace import Trace
+from headwise.core.spans import MAX_TOKENS
+from headwise.tutorial.render import query_path, questions, walkthrough
+from headwise.tutorial.render.screen import Screen
+from headwise.tutorial.steps import untrained
+from headwise.tutorial.steps.layer_inputs import Setting
+from headwise.tutorial.trace import Trace
 
 DEFAULT_TOKENS = 5
 
@@ -97,7 +98,7 @@ def explain(
     if why is not None:
         screens["why"] = questions.answer(record, why, out.width)
     if follow is not None:
-        screens["follow"] = following.follow(record, follow, head or 0, out.width)
+        screens["follow"] = query_path.follow(record, follow, head or 0, out.width)
     if html is not None:
         trace.save_html(html)
         console.progress(f"Wrote {html}; open it in a browser.")
@@ -106,7 +107,7 @@ def explain(
     elif screens:
         _show(*screens.values())
     elif html is None:
-        _show(narration.narrate(record, out.width, head, hints=True))
+        _show(walkthrough.narrate(record, out.width, head, hints=True))
 
 
 def _show(*screens: Screen) -> None:
@@ -150,7 +151,7 @@ def _pretrained(
     for what, words in ("the text", given), ("the context", context):
         if isinstance(words, str):
             untrained.words_of(what, words)
-    from headwise.tracing import pretrained  # needs the models extra
+    from headwise.tutorial.steps import from_model  # needs the models extra
 
     console.progress(f"Loading {name}")
-    return pretrained.setting(name, layer, given, context, pad_to)
+    return from_model.setting(name, layer, given, context, pad_to)

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+import headwise
 from headwise.cli import console, survey_tables
 from headwise.viewer.files import write_atomically
 from headwise.viewer.text import plain_numbers
@@ -67,39 +68,39 @@ def survey(
     _check_outputs([path for path in (csv, html) if path], file or image)
     chosen = None if layers is None else _layer_list(layers)
 
-    from headwise.models import loading  # first, since it names the extra if that is missing
+    from headwise.heads import pretrained  # first, since it names the extra if that is missing
 
     # isort: split
-    from headwise.models import passages, prompts, ranking, reporting, surveying
+    from headwise.heads import importance, passages, prompts, report_rows
 
     with ExitStack() as stack:
         if serve:
-            from headwise import server
+            from headwise.heads import server
 
             listener = stack.enter_context(server.listen(port or 0))
         console.progress(f"Loading {model}")
-        network = loading.load_model(model)
+        network = pretrained.load_model(model)
         prompt, tokenizer = _prompt(network, model, text, image, answer)
-        loss_inputs = ranking.loss_inputs(network, tokenizer, prompt) if ablate else None
+        loss_inputs = importance.loss_inputs(network, tokenizer, prompt) if ablate else None
 
         console.progress(f"Surveying {prompt.about}")
         options = prompts.frugal(network, use_cache=False, logits_to_keep=1)
-        found = surveying.survey(
+        found = headwise.survey(
             network, layers=chosen, tokenizer=tokenizer, **prompt.inputs, **options
         )
-        heads = reporting.head_records(found.layers)
+        heads = report_rows.head_records(found.layers)
         report: dict[str, Any] = {"model": model, "input": prompt.about}
         if loss_inputs is not None:
             report["loss"] = _add_loss_changes(network, loss_inputs, heads, mode or "zero")
         if order:
-            heads = reporting.falling(heads, order)
-        report |= {"labelled": reporting.labelled(heads), "heads": heads[:top]}
+            heads = report_rows.falling(heads, order)
+        report |= {"labelled": report_rows.labelled(heads), "heads": heads[:top]}
         if prompt.answer is not None:
             ranked = passages.rank(network, found.layers, prompt.answer)
-            report["passages"] = reporting.passage_records(ranked)[:top]
+            report["passages"] = report_rows.passage_records(ranked)[:top]
 
         if csv is not None:
-            write_atomically(csv, reporting.to_csv(report.get("passages", report["heads"])))
+            write_atomically(csv, report_rows.to_csv(report.get("passages", report["heads"])))
             console.progress(f"Wrote {csv}")
         if html is not None:
             found.save_html(html)
@@ -128,28 +129,28 @@ def _prompt(
     network: Any, name: str, text: str | None, image: Path | None, answer: str | None
 ) -> tuple[Any, Any]:
     """The model's input, and its tokenizer if it has one."""
-    from headwise.models import loading, prompts
+    from headwise.heads import pretrained, prompts
 
     if image is not None:
         return prompts.from_image(network, name, image), None
     prompts.check_takes(network, "input_ids")
     if text is not None:
-        tokenizer = loading.load_tokenizer(name)
+        tokenizer = pretrained.load_tokenizer(name)
         return prompts.from_text(network, tokenizer, text, answer), tokenizer
     tokenizer = None
     with suppress(ValueError):  # random tokens can be shown by their ids
-        tokenizer = loading.load_tokenizer(name)
+        tokenizer = pretrained.load_tokenizer(name)
     return prompts.repeated_tokens(network), tokenizer
 
 
 def _add_loss_changes(network: Any, inputs: Any, heads: list[dict[str, Any]], mode: str) -> Any:
-    from headwise.models import ranking
+    from headwise.heads import importance
 
     pairs = list(dict.fromkeys((head["layer"], head["head"]) for head in heads))
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as bar:
         task = bar.add_task("Ablating heads", total=len(pairs))
-        loss, changes = ranking.loss_changes(
+        loss, changes = importance.loss_changes(
             network, inputs, pairs, mode, lambda: bar.advance(task)
         )
     for head in heads:

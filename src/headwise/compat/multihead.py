@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from headwise import masks
-from headwise.compat import interception
-from headwise.errors import ShapeError, needs_extra
+from headwise import hooks, masks
+from headwise.core.errors import ShapeError, needs_extra
 from headwise.layer import split_heads
 
 with needs_extra("torch"):
@@ -81,9 +80,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if need_weights:
             out, weights = _attend_densely(self, q, k, v, padding, pairs, rate)
         elif is_causal and padding is None:  # torch, too, trusts the hint in just this case
-            out = interception.attend(self, q, k, v, mask=masks.causal(), offset=0, dropout=rate)
+            out = hooks.attend(self, q, k, v, mask=masks.causal(), offset=0, dropout=rate)
         else:
-            out = interception.attend(self, q, k, v, dropout=rate, **_as_options(padding, pairs))
+            out = hooks.attend(self, q, k, v, dropout=rate, **_as_options(padding, pairs))
 
         out = out.permute(2, 0, 1, 3) if batched and not self.batch_first else out.transpose(1, 2)
         out = F.linear(out.flatten(2), self.out_proj.weight, self.out_proj.bias)
@@ -293,7 +292,7 @@ def _attend_densely(
         found.append(F.dropout(weights, rate))
         return found[-1] @ v
 
-    out = interception.route(module, run)(q, k, v, dropout=rate, **_as_options(padding, pairs))
+    out = hooks.route(module, run)(q, k, v, dropout=rate, **_as_options(padding, pairs))
     return out, found[-1]
 
 

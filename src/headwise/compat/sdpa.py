@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from headwise import masks
-from headwise.errors import ShapeError, needs_extra
+from headwise.core.errors import ShapeError, needs_extra
 from headwise.functional import attention
 
 with needs_extra("torch"):

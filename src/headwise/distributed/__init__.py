@@ -1,6 +1,6 @@
 """Attention over a sequence that is spread over the ranks of a `torch.distributed` group."""
 
-from headwise.errors import needs_extra
+from headwise.core.errors import needs_extra
 
 with needs_extra("torch"):
     from headwise.distributed.call import attention

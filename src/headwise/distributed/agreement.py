@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch.distributed as dist
 from torch import Tensor
 
-from headwise.errors import ShapeError
+from headwise.core.errors import ShapeError
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 Facts: TypeAlias = dict[str, Any]

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from headwise import arrays
-from headwise.arrays import Array
+from headwise.core import arrays
+from headwise.core.arrays import Array
+from headwise.core.problem import Problem
+from headwise.core.spans import Term
 from headwise.distributed.layout import Run
-from headwise.problem import Problem
-from headwise.spans import Term
 
 
 def cut(whole: Problem, queries: Run, keys: Run, q: Tensor, k: Tensor, v: Tensor) -> Problem:

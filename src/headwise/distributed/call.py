@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise import arrays, autograd, backends, functional, masks, problem
+from headwise import autograd, backends, functional, masks
 from headwise.autograd.gradients import keeps_wide_output
+from headwise.core import arrays, problem
+from headwise.core.problem import Options, Problem
 from headwise.distributed import agreement, layout
 from headwise.distributed.agreement import Facts, Group
 from headwise.distributed.ring import Ring
-from headwise.problem import Options, Problem
 
 _SAME_CALL = "Every rank must make the same call; only the number of tokens may differ"
 _SAME_OPTIONS = "Options describe the whole sequence, so give every rank the same"

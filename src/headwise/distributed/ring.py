@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headwise import arrays
 from headwise.autograd.gradients import sink_gradient
 from headwise.backends import Backend
+from headwise.core import arrays
+from headwise.core.problem import Problem
 from headwise.distributed import agreement, blocks, layout
 from headwise.distributed.agreement import Group
 from headwise.distributed.layout import Run
-from headwise.problem import Problem
 
 LAPS = 2
 _PARCEL_TAG, _GRADIENT_TAG = 0, 2  # each is followed by the tag for the values

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headwise.arrays import whole_number
+from headwise.core.arrays import whole_number
+from headwise.core.errors import ShapeError
 from headwise.distributed import agreement, layout
 from headwise.distributed.agreement import Group
-from headwise.errors import ShapeError
 
 
 def shard(x: Tensor, dim: int = -2, *, group: Group = None, zigzag: bool = False) -> Tensor:

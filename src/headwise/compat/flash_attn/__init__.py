@@ -4,7 +4,7 @@ The layout is (batch, tokens, heads, size), or (total tokens, heads, size) with 
 `causal` and `window_size` put each sequence's last query on its last key.
 """
 
-from headwise.errors import needs_extra as _needs_extra
+from headwise.core.errors import needs_extra as _needs_extra
 
 with _needs_extra("torch"):
     from headwise.compat.flash_attn import bert_padding

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headwise import arrays, autograd, dropout, functional, masks
-from headwise.errors import ShapeError
+from headwise import autograd, functional, masks
+from headwise.core import arrays, dropout
+from headwise.core.errors import ShapeError
 
 BATCHED = "batch", "tokens", "heads", "head size"
 PACKED = "total tokens", "heads", "head size"

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise import arrays, masks, problem
+from headwise import masks
 from headwise.compat.flash_attn._conventions import BATCHED, Result, Settings, attend, check_layout
 from headwise.compat.flash_attn._pages import Pages, on_host
-from headwise.errors import ShapeError
+from headwise.core import arrays, problem
+from headwise.core.errors import ShapeError
 
 
 @torch.compiler.disable  # it reads lengths and page tables, to refuse bad ones

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise import arrays
-from headwise.errors import ShapeError
+from headwise.core import arrays
+from headwise.core.errors import ShapeError
 
 
 def on_host(name: str, values: Any) -> np.ndarray:

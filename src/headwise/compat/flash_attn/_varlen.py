@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from headwise import arrays, masks, spans
+from headwise import masks
 from headwise.compat.flash_attn._conventions import Result, Settings, attend
 from headwise.compat.flash_attn._pages import Pages, on_host
-from headwise.errors import DENSE_LIMIT, check_dense
+from headwise.core import arrays, spans
+from headwise.core.errors import DENSE_LIMIT, check_dense
 
 
 def attend_packed(

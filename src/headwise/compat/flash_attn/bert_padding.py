@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headwise.errors import ShapeError
+from headwise.core.errors import ShapeError
 
 __all__ = [
     "index_first_axis",

@@ -1,6 +1,6 @@
 """Importing this makes `attn_implementation="headwise"` available in transformers."""
 
-from headwise.errors import needs_extra
+from headwise.core.errors import needs_extra
 
 with needs_extra("models"):
     import torch  # noqa: F401  transformers itself imports without it

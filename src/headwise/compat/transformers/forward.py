@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
-from headwise import autograd, backends, functional, masks, problem, reference
-from headwise.compat import interception
+from headwise import autograd, backends, functional, hooks, masks, reference
 from headwise.compat.transformers import patterns
 from headwise.compat.transformers.lazy_mask import LazyMask
-from headwise.errors import ShapeError
+from headwise.core import problem
+from headwise.core.errors import ShapeError
 from headwise.masks import Mask
 
 # Models pass on every keyword that they are given, so an unknown one cannot be an error.
@@ -72,10 +72,10 @@ def attention_forward(
     if with_weights and "dropout" in options:  # so that they show what the output dropped
         options["seed"] = int(autograd.draw_seed())
     if query.dtype == key.dtype == value.dtype:
-        out = interception.attend(module, query, key, value, **options)
+        out = hooks.attend(module, query, key, value, **options)
     else:  # a rotary embedding in float32 widens q and k
         wide = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
-        out = interception.attend(module, query.to(wide), key.to(wide), value.to(wide), **options)
+        out = hooks.attend(module, query.to(wide), key.to(wide), value.to(wide), **options)
         out = out.to(value.dtype) if out.dtype == wide else out  # else autocast chose the type
     weights = _weights(query.to(out.dtype), key.to(out.dtype), options) if with_weights else None
     return out.transpose(1, 2).contiguous(), weights

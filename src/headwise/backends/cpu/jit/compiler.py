@@ -1,0 +1,68 @@
+"""From a kernel's Python source to an object file that needs only the C library."""
+
+from importlib import import_module
+from typing import Any
+
+from llvmlite import binding
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from headwise.backends.cpu.isa import DECODE_LANES, Isa, Target
+from headwise.backends.cpu.jit import routines
+from headwise.backends.cpu.jit.linker import ENTRY, target_machine
+from headwise.backends.cpu.jit.pointers import Machine, PointerType
+from headwise.backends.cpu.jit.structs import RecordType
+
+# Numba's thread pools call a gufunc loop, whose last argument is free for our record. Numba's own
+# functions take places for a result and an exception first.
+_ENTRY = """
+declare i32 @"{kernel}"(ptr, ptr, ptr)
+define void @{entry}(ptr %arrays, ptr %sizes, ptr %steps, ptr %record) {{
+  %result = alloca ptr
+  %exception = alloca ptr
+  call i32 @"{kernel}"(ptr %result, ptr %exception, ptr %record)
+  ret void
+}}
+"""
+
+
+def build(name: str, double: bool, isa: Isa, target: Target) -> Any:
+    """The optimised LLVM module of the kernel in `kernels/<name>.py`."""
+    source = import_module(f"headwise.backends.cpu.kernels.{name}")
+    real = types.float64 if double else types.float32
+    lanes = DECODE_LANES if name == "decode" else isa.lanes(real.bitwidth // 8)
+    converts = "+f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
+    rows = PointerType(real, lanes, Machine(isa.register_bytes, converts))
+    with global_compiler_lock:
+        lowered = routines.lower(source.kernel, (RecordType(source.RECORD, rows),))
+        module = binding.parse_assembly(
+            _ENTRY.format(kernel=lowered.fndesc.mangled_name, entry=ENTRY)
+        )
+        _link_with_callees(module, lowered.library, set())
+        machine = target_machine(target)
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name != ENTRY:
+                value.linkage = "internal"
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = False
+        builder = binding.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def _link_with_callees(module: Any, library: Any, linked: set[Any]) -> None:
+    if library in linked:
+        return
+    linked.add(library)
+    if not isinstance(library, routines.Unlinked):
+        module.link_in(library._get_module_for_linking(), preserve=True)
+        return
+    for text in library.sources:
+        module.link_in(binding.parse_assembly(text))
+    for callee in library.callees:
+        _link_with_callees(module, callee, linked)
+
+
+def compile_object(name: str, double: bool, isa: Isa, target: Target) -> bytes:
+    return target_machine(target).emit_object(build(name, double, isa, target))

@@ -1,0 +1,280 @@
+"""Query tiles and a thread's scratch memory.
+
+A tile has one query in each lane, so a softmax along the keys needs no horizontal reduction.
+Spare lanes of a ragged tile repeat its last query.
+"""
+
+from typing import Any
+
+from headwise.backends.cpu.abi import Call, Operand, Record, words
+from headwise.backends.cpu.jit.pointers import Rows, at, malloc
+from headwise.backends.cpu.jit.routines import inlined, routine
+from headwise.backends.cpu.jit.structs import RowsField, record_at
+from headwise.backends.cpu.kernels.operands import (
+    CACHE_LINE,
+    fill,
+    is_native,
+    locate,
+    read_rows,
+    round_up,
+    transpose,
+    write_row,
+)
+from headwise.backends.cpu.kernels.prefetch import CAPACITY, Wishes, wish
+
+
+class Tile(Record):
+    entry: int
+    first_head: int
+    first_row: int
+    size: int  # lanes in use
+    offset: int  # a query stands at its number plus this
+    start: int  # no lane sees a key outside [start, stop)
+    stop: int
+    biased: int  # whether the bias is anything but 0 inside the spans
+    stage: int  # for the kernel's own use
+    heads: RowsField  # int32, as are the next three
+    queries: RowsField
+    flips: RowsField  # dropout's two words for each row
+    shifts: RowsField
+    ahead: RowsField  # see scores.measure_from
+    slopes: RowsField
+    top: RowsField  # the largest score so far
+    total: RowsField  # the sum of exp(score - top) so far
+    bounds: RowsField  # int32, two rows a mask test; see masking.py
+    reaches: RowsField  # a Reach for each mask test
+    q: RowsField  # d_k rows: the scaled queries, transposed
+    own: RowsField  # for the kernel's own use
+
+
+class Reach(Record):
+    start: int  # of a term: some lane sees a key in [start, stop)
+    stop: int
+    core_start: int  # every lane's span covers [core_start, core_stop)
+    core_stop: int
+    elementwise: int  # whether the test, or any test of the term, must look at each element
+
+
+class Work(Record):
+    """One thread's scratch."""
+
+    memory: int
+    tiles: int
+    tile_bytes: int
+    pitch: int  # scalars from one row of `staging` to the next
+    key_pitch: int
+    value_pitch: int
+    scores: RowsField  # these four have a row for each key of a block
+    shade: RowsField
+    union: RowsField
+    term: RowsField
+    spare: RowsField  # as has this, which any routine may overwrite
+    keep: RowsField  # one row
+    staging: RowsField  # a tile's rows on their way to or from the lanes
+    keys: RowsField  # a block of K, and of V, in the kernel's type
+    values: RowsField
+    blanked: RowsField  # room for either, cleared of rubbish
+    own: RowsField  # for the kernel's own use
+    wishes: Wishes
+
+
+_tile_at, _work_at, reach_at = record_at(Tile), record_at(Work), record_at(Reach)
+_TILE_BYTES, _WORK_BYTES, _REACH_BYTES = (8 * words(record) for record in (Tile, Work, Reach))
+_SLACK = 16  # rows that a transposed square or a register tile may write past the end
+
+
+@inlined
+def padded(n: int) -> int:
+    return round_up(n, _SLACK)
+
+
+@inlined
+def _pitch(rows: Rows, n: int) -> int:
+    """An odd number of cache lines, so that a column's rows fall in different cache sets."""
+    line = CACHE_LINE // rows.scalars.row_bytes
+    return (padded(n) // line | 1) * line
+
+
+@routine
+def open_work(call: Call, tile_rows: int, own_rows: int) -> Any:
+    """Scratch with `tile_rows` more rows for each tile, and `own_rows` more in all.
+
+    Its address is 0 if there is no memory.
+    """
+    rows = call.rows
+    size, block = rows.scalars.row_bytes, padded(call.key_block) + _SLACK
+    key_pitch, value_pitch = _pitch(rows, call.d_k), _pitch(rows, call.d_v)
+    pitch = max(key_pitch, value_pitch, _pitch(rows, call.key_block))
+    head_bytes = round_up(_TILE_BYTES + call.n_tests * _REACH_BYTES, CACHE_LINE)
+    lane_rows = 8 + round_up(2 * call.n_tests, 4) + padded(call.d_k) + tile_rows
+    tile_bytes = round_up(head_bytes + lane_rows * rows.row_bytes, CACHE_LINE)
+    n_tiles = (call.block_rows + rows.lanes - 1) // rows.lanes
+    n_rows = 5 * block + _SLACK + pitch + padded(own_rows)
+    packed_bytes = block * (key_pitch + value_pitch + max(key_pitch, value_pitch)) * size
+    front = round_up(_WORK_BYTES, CACHE_LINE) + n_tiles * tile_bytes
+    memory = malloc(CACHE_LINE + front + n_rows * rows.row_bytes + packed_bytes + 8 * CAPACITY)
+    work = _work_at(rows, round_up(memory, CACHE_LINE))
+    if not memory:
+        return work
+    work.memory, work.tile_bytes = memory, tile_bytes
+    work.pitch, work.key_pitch, work.value_pitch = pitch, key_pitch, value_pitch
+    work.tiles = work.address + round_up(_WORK_BYTES, CACHE_LINE)
+    work.scores = at(rows, work.address + front)
+    work.shade, work.union = work.scores + block, work.scores + 2 * block
+    work.term, work.spare = work.scores + 3 * block, work.scores + 4 * block
+    work.keep = work.spare + block
+    work.staging = work.keep + _SLACK
+    work.own = work.staging + pitch
+    work.keys = work.own + padded(own_rows)
+    work.values = at(rows, work.keys.scalars + block * key_pitch)
+    work.blanked = at(rows, work.values.scalars + block * value_pitch)
+    wishes = work.wishes
+    wishes.lines = at(rows, work.keys.address + packed_bytes)
+    wishes.fetched, wishes.listed, wishes.pace = 0, 0, 0
+    fill(work.scores, block, 0.0)  # lanes that a narrow product skips must not hold denormals
+    for index in range(n_tiles):
+        tile = tile_at(work, index)
+        tile.reaches = at(rows, tile.address + _TILE_BYTES)
+        first = at(rows, tile.address + head_bytes)
+        tile.heads, tile.queries, tile.flips, tile.shifts = first, first + 1, first + 2, first + 3
+        tile.ahead, tile.slopes, tile.top, tile.total = first + 4, first + 5, first + 6, first + 7
+        tile.bounds = first + 8
+        tile.q = tile.bounds + round_up(2 * call.n_tests, 4)
+        tile.own = tile.q + padded(call.d_k)
+    return work
+
+
+@inlined
+def tile_at(work: Work, index: int) -> Any:
+    return _tile_at(work.rows, work.tiles + index * work.tile_bytes)
+
+
+@routine
+def place_tile(call: Call, tile: Tile, entry: int, first_head: int, first_row: int) -> None:
+    """Give each lane its head and its query."""
+    tile.entry, tile.first_head, tile.first_row = entry, first_head, first_row
+    tile.size = min(tile.q.lanes, call.n_rows - first_row)
+    heads, queries = tile.heads.scalars.int32, tile.queries.scalars.int32
+    chosen = at(heads.int64, call.chosen.address)
+    query = first_row // call.group
+    member = first_row - query * call.group
+    for lane in range(tile.q.lanes):
+        heads[lane] = first_head + member
+        queries[lane] = chosen[query] if chosen.address else query
+        if lane + 1 < tile.size:
+            member += 1
+            if member == call.group:
+                member, query = 0, query + 1
+    tile.offset = call.offset
+    if call.offsets.address:
+        tile.offset += at(chosen, locate(call, call.offsets, entry, 0))[0]
+
+
+@inlined
+def lane_offset(tile: Tile, x: Operand, lane: int) -> int:
+    """From the start of an entry of `x` to a lane's row."""
+    head, query = tile.heads.scalars.int32[lane], tile.queries.scalars.int32[lane]
+    return head * x.head_step + query * x.row_step
+
+
+@routine
+def read_lanes(
+    call: Call, tile: Tile, to: Rows, pitch: int, x: Operand, first: int, n: int
+) -> None:
+    """Copy columns [first, first + n) of each lane's row of `x`, one row after another."""
+    base = locate(call, x, tile.entry, 0) + first * x.column_step
+    regular = tile.size if call.group == 1 and not call.chosen.address else 1
+    read_rows(to, pitch, x, base + lane_offset(tile, x, 0), x.row_step, regular, n)
+    for lane in range(regular, to.lanes):
+        target = at(to, to.scalars + lane * pitch)
+        read_rows(target, pitch, x, base + lane_offset(tile, x, lane), 0, 1, n)
+
+
+@routine
+def gather(call: Call, work: Work, tile: Tile, to: Rows, x: Operand, first: int, n: int) -> None:
+    """to[j] gets column first + j of each lane's row of `x`."""
+    direct = _direct_columns(call, tile, x, n)
+    if direct:
+        source = at(to, locate(call, x, tile.entry, 0) + lane_offset(tile, x, 0)).scalars + first
+        transpose(to, to.lanes, at(to, source), x.row_step // x.column_step, to.lanes, direct)
+    if direct < n:
+        read_lanes(call, tile, work.staging, work.pitch, x, first + direct, n - direct)
+        transpose(to + direct, to.lanes, work.staging, work.pitch, to.lanes, n - direct)
+
+
+@inlined
+def _direct_columns(call: Call, tile: Tile, x: Operand, n: int) -> int:
+    """How many of `n` columns can be transposed in place, with no copy in between."""
+    evenly_spaced = tile.size == tile.q.lanes and call.group == 1 and not call.chosen.address
+    return n - n % tile.q.squares.lanes if evenly_spaced and is_native(x, tile.q) else 0
+
+
+@routine
+def write_lanes(
+    tile: Tile, x: Operand, base: int, source: Rows, pitch: int, n: int, add: bool
+) -> None:
+    """The inverse of `read_lanes`. `base` is the first column in the tile's entry of `x`."""
+    for lane in range(tile.size):
+        row = at(source, source.scalars + lane * pitch)
+        write_row(x, base + lane_offset(tile, x, lane), row, n, add)
+
+
+@routine
+def scatter(
+    call: Call, work: Work, tile: Tile, x: Operand, skip: int, source: Rows, n: int, add: bool
+) -> None:
+    """The inverse of `gather`, from `skip` bytes into each row."""
+    base, lanes = locate(call, x, tile.entry, 0) + skip, source.lanes
+    direct = 0 if add else _direct_columns(call, tile, x, n)
+    if direct:
+        target = at(source, base + lane_offset(tile, x, 0))
+        transpose(target, x.row_step // x.column_step, source, lanes, direct, lanes)
+    if direct < n:
+        transpose(work.staging, work.pitch, source + direct, lanes, n - direct, tile.size)
+        base += direct * x.column_step
+        write_lanes(tile, x, base, work.staging, work.pitch, n - direct, add)
+
+
+@inlined
+def key_address(call: Call, tile: Tile, x: Operand, key: int) -> int:
+    """Of a row of K, V or their gradients, in the key head that the tile reads."""
+    return locate(call, x, tile.entry, tile.first_head // call.kv_group) + key * x.row_step
+
+
+@routine
+def wish_keys(
+    call: Call, work: Work, k: Operand, v: Operand, first: int, share: int, shares: int
+) -> None:
+    """List one share of a block of keys and values, or of their gradients."""
+    each, tile = (call.key_block + shares - 1) // shares, tile_at(work, 0)
+    key = first + share * each
+    rows = min(each, min(first + call.key_block, call.n_k) - key)
+    wish(work.wishes, k, key_address(call, tile, k, key), rows, call.d_k)
+    wish(work.wishes, v, key_address(call, tile, v, key), rows, call.d_v)
+
+
+@routine
+def wish_lanes(call: Call, work: Work, tile: Tile, x: Operand, first: int, n: int) -> None:
+    """List what `gather` would read."""
+    base = locate(call, x, tile.entry, 0) + first * x.column_step
+    if call.group == 1:
+        wish(work.wishes, x, base + lane_offset(tile, x, 0), tile.size, n)
+    else:
+        for lane in range(tile.size):
+            wish(work.wishes, x, base + lane_offset(tile, x, lane), 1, n)
+
+
+@routine
+def read_keys(
+    call: Call, tile: Tile, to: Rows, pitch: int, x: Operand, key: int, n: int, d: int
+) -> None:
+    """Copy `n` rows of K or V, from `key` on."""
+    read_rows(to, pitch, x, key_address(call, tile, x, key), x.row_step, n, d)
+
+
+@routine
+def load_queries(call: Call, work: Work, tile: Tile) -> None:
+    gather(call, work, tile, tile.q, call.q, 0, call.d_k)
+    q, scale = tile.q, call.scale
+    for i in range(call.d_k):
+        q[i] = q[i] * scale

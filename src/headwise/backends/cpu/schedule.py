@@ -1,0 +1,101 @@
+"""How a call is cut into jobs. Each job owns its outputs, so the order they run in is free."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from headwise.backends.cpu.isa import DECODE_KEY_BLOCK, DECODE_LANES, Isa
+from headwise.core.problem import Sizes
+
+_BLOCK_BYTES = 2**20  # a block's queries and sums may pass the L2 cache: they are read in order
+_MAX_BLOCK_ROWS = 512
+_JOBS_PER_THREAD = 8  # so that uneven jobs even out
+_SPLIT_JOBS = 64  # with few rows, the keys are split until there are about this many jobs
+_MIN_SPLIT_KEYS = 960  # whole key blocks, of either kernel
+_SPLIT_ROWS = 64
+
+
+class ForwardPlan(NamedTuple):
+    kernel: str
+    block_rows: int
+    key_block: int
+    splits: int
+    split_keys: int
+    jobs: int
+
+
+class PartsPlan(NamedTuple):
+    block_rows: int
+    parts: int
+
+
+def work(sizes: Sizes) -> int:
+    """Roughly the multiply-adds of a forward pass; reading a key counts as four rows."""
+    rows = sizes.heads * sizes.n_q + 4 * sizes.kv_heads
+    return math.prod(sizes.lead) * rows * sizes.n_k * (sizes.d_k + sizes.d_v + 16)
+
+
+@lru_cache(maxsize=256)
+def plan_forward(
+    sizes: Sizes, isa: Isa, itemsize: int, threads: int, training: bool = False
+) -> ForwardPlan:
+    """Splits depend on the sizes alone, so the output's bits do not depend on the threads."""
+    streams, rows = math.prod(sizes.lead) * sizes.kv_heads, sizes.group * sizes.n_q
+    splits = 1
+    if rows <= _SPLIT_ROWS:
+        splits = max(1, min(_SPLIT_JOBS // streams, sizes.n_k // _MIN_SPLIT_KEYS))
+    # Backward must get the same scores to the last bit, and decode sums them in another order.
+    if rows <= isa.few_rows and not training:
+        kernel, block_rows, key_block = "decode", _round_up(rows, DECODE_LANES), DECODE_KEY_BLOCK
+    else:
+        wanted = _ceil(threads * _JOBS_PER_THREAD, streams * splits) if threads > 1 else 1
+        row_bytes = (sizes.d_k + sizes.d_v) * itemsize
+        block_rows = _block_rows(rows, row_bytes, isa.lanes(itemsize), wanted)
+        kernel, key_block = "prefill", isa.key_block
+    split_keys = _round_up(_ceil(sizes.n_k, splits), key_block)
+    jobs = streams * splits * _ceil(rows, block_rows)
+    return ForwardPlan(kernel, block_rows, key_block, splits, split_keys, jobs)
+
+
+def plan_backward(sizes: Sizes, teams: int, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
+    """Row blocks and key blocks are each dealt into `parts` hands.
+
+    In round r, job p takes the rows of hand p against the keys of hand p + r. No two jobs of a
+    round share a query or a key, so gradients add up in place, in a fixed order.
+    """
+    rows, lanes = sizes.group * sizes.n_q, isa.lanes(itemsize)
+    most = max(1, min(_ceil(rows, lanes), _ceil(sizes.n_k, isa.key_block)))
+    parts = _fewest_parts(teams, threads, most)
+    row_bytes = (3 * sizes.d_k + 2 * sizes.d_v) * itemsize
+    return PartsPlan(_block_rows(rows, row_bytes, lanes, 4 * parts if parts > 1 else 1), parts)
+
+
+def plan_summary(sizes: Sizes, rows: int, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
+    """A head's row blocks are dealt into `parts` hands, each with its own sums over the rows."""
+    lanes = isa.lanes(itemsize)
+    parts = _fewest_parts(math.prod(sizes.lead) * sizes.heads, threads, _ceil(rows, lanes))
+    wanted = 8 * parts if parts > 1 else 1
+    return PartsPlan(_block_rows(rows, 2 * sizes.d_k * itemsize, lanes, wanted), parts)
+
+
+def _fewest_parts(streams: int, threads: int, most: int) -> int:
+    """The fewest parts for which equal jobs keep the threads busy 90% of the time."""
+    for parts in range(1, min(threads, most)):
+        if streams * parts >= max(threads, 0.9 * _round_up(streams * parts, threads)):
+            return parts
+    return min(threads, most)
+
+
+def _block_rows(rows: int, row_bytes: int, lanes: int, wanted_blocks: int) -> int:
+    """Equal blocks of whole tiles that fit the cache; more of them if wanted, down to 64 rows."""
+    largest = max(lanes, min(_MAX_BLOCK_ROWS, _BLOCK_BYTES // max(row_bytes, 1)))
+    blocks = max(_ceil(rows, largest), min(wanted_blocks, _ceil(rows, 64)))
+    return _round_up(_ceil(rows, blocks), lanes)
+
+
+def _ceil(n: int, unit: int) -> int:
+    return -(-n // unit)
+
+
+def _round_up(n: int, unit: int) -> int:
+    return _ceil(n, unit) * unit

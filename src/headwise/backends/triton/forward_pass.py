@@ -1,0 +1,223 @@
+"""The output: an online softmax over tiles of keys.
+
+With few queries, as in decoding, one tile holds a whole group of query heads, so that each key is
+read once. With few tiles, the keys are split over programs and a second kernel merges the parts.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from headwise.backends.triton import device, operands, runs, tiles
+from headwise.backends.triton.operands import (
+    Call,
+    Place,
+    Vectors,
+    View,
+    find_program,
+    load_vectors,
+    locate,
+    read,
+    row_index,
+    store_vectors,
+)
+from headwise.backends.triton.runs import (
+    count_runs,
+    count_tiles,
+    key_run,
+    nth_tile,
+    planned_run,
+    share_of,
+)
+from headwise.backends.triton.scores import (
+    HIDDEN,
+    LOG2_E,
+    any_along,
+    finite_top,
+    kept,
+    score,
+    visible,
+)
+from headwise.backends.triton.sums import add, add_product, pair_products, scaled, start_sum
+from headwise.core import arrays
+from headwise.core.problem import Problem
+
+FEW_QUERIES = 16
+MAX_SPLITS = tl.constexpr(64)
+LEAST_TILES_IN_SPLIT = 4
+
+
+def forward(
+    problem: Problem, *, wide: bool = False, with_stats: bool = True
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    chip, q, sizes = device.admit(problem), problem.q, problem.sizes
+    out = arrays.empty_heads(q, sizes.out, torch.float32 if wide else q.dtype)
+    stats = q.new_empty((*sizes.rows, 2), dtype=torch.float32)  # cheaper than a second variant
+    call, out_view = operands.describe(problem), operands.vectors(out, problem)
+    decoding = sizes.n_q <= FEW_QUERIES
+    pack = sizes.group if decoding else 1
+    rows = sizes.n_q * pack
+
+    def run(size: tiles.Tiles) -> None:
+        plan = None if decoding else runs.make_plan(problem, call, size, by_keys=False)
+        n_tiles = math.ceil(rows / size.queries)
+        programs = math.prod(sizes.rows[:-1]) // pack * n_tiles
+        splits = _count_splits(programs, sizes.n_k // size.keys, chip)
+        target, target_stats = out_view, stats
+        if splits > 1:
+            parts = stats.new_empty((*sizes.rows[:-1], sizes.n_q * splits, sizes.d_v))
+            target = operands.vectors(parts, problem)
+            target_stats = stats.new_empty((*sizes.rows, splits, 2))
+        device.launch(
+            _attend,
+            programs * splits,
+            *(call, plan, target, target_stats, n_tiles, splits),
+            PACKED=pack > 1,
+            SPLIT=splits > 1,
+            **size.settings,
+        )
+        if splits > 1:
+            merged = call, target, target_stats, out_view, stats, splits
+            device.launch(_merge_splits, math.prod(sizes.rows), *merged, num_warps=8)
+
+    if stats.numel():
+        size = tiles.choose("forward", problem, chip)
+        if decoding:
+            size = tiles.for_decoding(size, rows)
+        tiles.fit(run, size)
+    return out, stats if with_stats else None
+
+
+def _count_splits(programs: int, key_tiles: int, chip: device.Chip) -> int:
+    """Enough to give each multiprocessor two programs, while each part is worth its merging."""
+    wanted = 2 * chip.multiprocessors // programs
+    return max(1, min(wanted, key_tiles // LEAST_TILES_IN_SPLIT, MAX_SPLITS.value))
+
+
+@triton.jit(do_not_specialize=["n_tiles", "splits"])
+def _attend(
+    call: Call,
+    plan: View,
+    out: Vectors,
+    stats: tl.tensor,
+    n_tiles: tl.tensor,
+    splits: tl.tensor,
+    PACKED: tl.constexpr,
+    SPLIT: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    entry, head, part = find_program(
+        n_tiles * splits, call.heads // call.group if PACKED else call.heads
+    )
+    tile = n_tiles - 1 - part // splits  # under a causal mask the longest walks start first
+    queries = tile * QUERIES + tl.arange(0, QUERIES)[:, None]
+    if PACKED:
+        key_head = head
+        head = key_head * call.group + queries % call.group
+        queries = queries // call.group
+    else:
+        key_head = head // call.group
+    q = load_vectors(call.q, locate(call.q, call, entry, head), queries, call.n_q)
+    k_start, v_start = locate(call.k, call, entry, key_head), locate(call.v, call, entry, key_head)
+
+    top = tl.full([QUERIES], HIDDEN, tl.float32)
+    total = start_sum(tl.full([QUERIES], 0, tl.float32))
+    weighted = start_sum(tl.full([QUERIES, call.v.lanes], 0, tl.float32))
+    for index in range(count_runs(plan, call, entry, head, tile)):
+        if plan is None:
+            run = key_run(call, entry, queries, KEYS)
+        else:
+            run = planned_run(plan, call, entry, head, tile, index)
+        if SPLIT:
+            run = share_of(run, part % splits, splits)
+        for edge in tl.static_range(2):
+            for step in range(count_tiles(run, edge)):
+                first_key = nth_tile(run, step, edge) * KEYS
+                keys = first_key + tl.arange(0, KEYS)
+                at = Place(entry, head, queries, keys[None, :], first_key)
+                k = load_vectors(call.k, k_start, keys[:, None], call.n_k)
+                v = load_vectors(call.v, v_start, keys[:, None], call.n_k)
+                logits, _slope = score(call, at, pair_products(q, k))
+                if edge:
+                    shown = visible(call, at)
+                    logits = tl.where(shown, logits, HIDDEN)
+                    v = tl.where(any_along(shown, 0)[:, None], v, 0.0)  # 0 * NaN is NaN
+
+                new_top = tl.maximum(top, tl.max(logits, 1))
+                shift = finite_top(new_top)
+                # Subtract first: a bias of finfo.min times log2(e) would overflow.
+                powers = tl.exp2((logits - shift[:, None]) * LOG2_E)
+                shrink = tl.exp2((top - shift) * LOG2_E)
+                top, total = new_top, add(scaled(total, shrink), tl.sum(powers, 1))
+                if call.dropout is not None:
+                    powers = tl.where(kept(call.dropout, call, at), powers, 0.0)
+                weighted = add_product(scaled(weighted, shrink[:, None]), powers, v)
+
+    weighted, top, total = weighted.rounded, top[:, None], total.rounded[:, None]
+    if SPLIT:
+        slots = queries * splits + part % splits
+        store_vectors(out, locate(out, call, entry, head), slots, call.n_q * splits, weighted)
+        pairs = stats + 2 * (row_index(call, entry, head, queries) * splits + part % splits)
+        tl.store(pairs, top, queries < call.n_q)
+        tl.store(pairs + 1, total, queries < call.n_q)
+    else:
+        _finish(call, out, stats, entry, head, queries, weighted, top, total)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    call: Call,
+    parts: Vectors,
+    part_stats: tl.tensor,
+    out: Vectors,
+    stats: tl.tensor,
+    splits: tl.tensor,
+) -> None:
+    entry, head, query = find_program(call.n_q, call.heads)
+    split = tl.arange(0, MAX_SPLITS)[:, None]
+    pairs = part_stats + 2 * (row_index(call, entry, head, query) * splits + split)
+    tops, totals = tl.load(pairs, split < splits, HIDDEN), tl.load(pairs + 1, split < splits, 0.0)
+    start = locate(parts, call, entry, head)
+    weighted = load_vectors(parts, start, query * splits + split, (query + 1) * splits)
+
+    top = tl.max(tops, 0, keep_dims=True)
+    shares = tl.exp2((tops - finite_top(top)) * LOG2_E)
+    total = tl.sum(totals * shares, 0, keep_dims=True)
+    weighted = tl.sum(tl.where(totals == 0, 0.0, weighted * shares), 0, keep_dims=True)
+    queries = query + tl.full([1, 1], 0, tl.int32)
+    _finish(call, out, stats, entry, head, queries, weighted, top, total)
+
+
+@triton.jit
+def _finish(
+    call: Call,
+    out: Vectors,
+    stats: tl.tensor,
+    entry: tl.tensor,
+    head: tl.tensor,
+    queries: tl.tensor,
+    weighted: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+) -> None:
+    """Add the sink, normalise and store. The last four arguments have a row for each query."""
+    sees_nothing = total == 0
+    factor = tl.full(total.shape, 1, tl.float32)
+    if call.sinks is not None:
+        sink = read(call.sinks, call, Place(entry, head, queries, queries, entry)).to(tl.float32)
+        new_top = tl.maximum(top, sink)
+        shift = finite_top(new_top)
+        factor = tl.exp2((top - shift) * LOG2_E)
+        top, total = new_top, total * factor + tl.exp2((sink - shift) * LOG2_E)
+    if call.dropout is not None:
+        factor *= call.dropout.gain
+    total = tl.where(total == 0, 1.0, total)
+    values = tl.where(sees_nothing, 0.0, weighted * tl.div_rn(factor, total))
+    store_vectors(out, locate(out, call, entry, head), queries, call.n_q, values)
+    pairs = stats + 2 * row_index(call, entry, head, queries)
+    # A maximum skips NaN, which would leave such a row looking empty.
+    tl.store(pairs, tl.where(total != total, total, top), queries < call.n_q)
+    tl.store(pairs + 1, tl.log(total), queries < call.n_q)

@@ -1,0 +1,242 @@
+"""A Problem as kernel arguments, and how kernels address them.
+
+Triton compiles a kernel for each structure of these tuples, so a None costs nothing at run time.
+A `stream` is one head of one `entry`, and an entry is an index into the leading axes, in C order.
+
+Triton 3.6 sets two rules for these tuples:
+
+- Only a Call may hold a None. A tuple with one inside cannot be tested or measured.
+- A tuple that holds both tuples and single values must end in a constant. Otherwise the constants
+  nested in it turn into None inside loops, which can change results without an error.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from headwise.backends.triton.tiles import padded
+from headwise.core import dropout
+from headwise.core.problem import Problem
+
+
+class View(NamedTuple):
+    """An array that broadcasts against the scores, by its strides."""
+
+    data: Any
+    lead: tuple[int, ...]  # innermost first
+    head: int
+    row: int
+    column: int
+    has_heads: Any  # these three are constants: whether the array varies along that axis
+    has_rows: Any
+    has_columns: Any
+
+
+class Vectors(NamedTuple):
+    """An array of (..., heads, tokens, head size), by its strides."""
+
+    data: Any
+    lead: tuple[int, ...]
+    head: int
+    row: int
+    column: int
+    width: Any  # constants: the head size,
+    lanes: Any  # and the power of two that holds it
+    has_heads: Any = tl.constexpr(True)
+
+
+class Term(NamedTuple):
+    start: View
+    stop: View
+    arrays: tuple[View, ...]
+    ids: tuple[tuple[View, View], ...]
+
+
+class Dropout(NamedTuple):
+    first_word: int  # each as `_unspecialised` packs it
+    second_word: int
+    first_query: int
+    first_key: int
+    threshold: int
+    gain: float
+
+
+class Call(NamedTuple):
+    q: Vectors
+    k: Vectors
+    v: Vectors
+    lead: tuple[int, ...]  # innermost first
+    heads: int
+    group: int
+    n_q: int
+    n_k: int
+    terms: tuple[Term, ...] | None
+    scale: float
+    softcap: float | None
+    bias: View | None
+    alibi: View | None
+    offset: View | None
+    sinks: View | None
+    dropout: Dropout | None
+    one_span: Any  # constant: whether one span for each query says all about what it sees
+
+
+class Place(NamedTuple):
+    """Where a tile of scores lies. The queries are a column and the keys a row, or the reverse."""
+
+    entry: Any
+    head: Any  # a number, or one for each query
+    queries: Any
+    keys: Any
+    first_key: Any
+
+
+def describe(problem: Problem) -> Call:
+    sizes = problem.sizes
+
+    def view(x: torch.Tensor) -> View:
+        return broadcast(x, problem)
+
+    def optional(x: torch.Tensor | None) -> View | None:
+        return None if x is None else view(x)
+
+    terms = tuple(
+        Term(
+            view(term.start),
+            view(term.stop),
+            tuple(view(array.view(torch.uint8)) for array in term.arrays),
+            tuple((view(query_ids), view(key_ids)) for query_ids, key_ids in term.ids),
+        )
+        for term in problem.terms
+    )
+    offset = None if problem.alibi is None else problem.offset
+    if isinstance(offset, int):
+        offset = torch.full((1, 1), offset, device=problem.q.device)
+    return Call(
+        vectors(problem.q, problem),
+        vectors(problem.k, problem),
+        vectors(problem.v, problem),
+        sizes.lead[::-1] or (1,),
+        sizes.heads,
+        sizes.group,
+        sizes.n_q,
+        sizes.n_k,
+        terms or None,
+        problem.scale,
+        problem.softcap or None,
+        optional(problem.bias),
+        optional(problem.alibi),
+        optional(offset),
+        optional(problem.sinks),
+        _describe_dropout(problem) if problem.dropout else None,
+        tl.constexpr(problem.bias is None and has_plain_mask(problem)),
+    )
+
+
+def has_plain_mask(problem: Problem) -> bool:
+    """Whether the mask is at most one span of keys for each query."""
+    return len(problem.terms) < 2 and not any(term.arrays or term.ids for term in problem.terms)
+
+
+def broadcast(x: torch.Tensor, problem: Problem) -> View:
+    x = x.resolve_neg()
+    lead, (column, row, head) = _strides(x, problem)
+    varies = tl.constexpr(head != 0), tl.constexpr(row != 0), tl.constexpr(column != 0)
+    return View(x, lead, head, row, column, *varies)
+
+
+def vectors(x: torch.Tensor, problem: Problem) -> Vectors:
+    lead, (column, row, head) = _strides(x, problem)
+    width = x.shape[-1]
+    return Vectors(x, lead, head, row, column, tl.constexpr(width), tl.constexpr(padded(width)))
+
+
+def _strides(x: torch.Tensor, problem: Problem) -> tuple[tuple[int, ...], list[int]]:
+    """Those of the leading axes, and of the last three. Innermost first; 0 where broadcast."""
+    steps = [step if size > 1 else 0 for size, step in zip(x.shape, x.stride(), strict=True)]
+    steps = steps[::-1] + [0] * (3 + max(1, len(problem.sizes.lead)) - len(steps))
+    return tuple(steps[3:]), steps[:3]
+
+
+def _describe_dropout(problem: Problem) -> Dropout:
+    words = map(_unspecialised, (*dropout.seed_words(problem.seed), *problem.origin))
+    first, second, query, key = words
+    rate = problem.dropout
+    return Dropout(first, second, query, key, dropout.threshold(rate), dropout.gain(rate))
+
+
+def _unspecialised(word: int) -> int:
+    """A 32-bit word inside an odd 64-bit number.
+
+    Triton compiles anew for an integer of another width, a multiple of 16, and 1. A new seed
+    must not cause that.
+    """
+    return 1 << 40 | word << 1 | 1
+
+
+@triton.jit
+def unpack_word(number: tl.tensor) -> tl.tensor:
+    return (number >> 1).to(tl.uint32)
+
+
+@triton.jit
+def find_program(tiles: tl.tensor, heads: tl.tensor) -> tl.tuple:
+    """(entry, head, tile). Neighbouring programs read the same head, which the cache likes."""
+    stream = tl.program_id(0) // tiles
+    return stream // heads, stream % heads, tl.program_id(0) % tiles
+
+
+@triton.jit
+def locate(view: "View | Vectors", call: Call, entry: tl.tensor, head: tl.tensor) -> tl.tensor:
+    pointer = view.data
+    for axis in tl.static_range(len(call.lead)):
+        pointer += tl.cast(entry % call.lead[axis], tl.int64) * view.lead[axis]
+        entry = entry // call.lead[axis]
+    if view.has_heads:
+        pointer = pointer + tl.cast(head, tl.int64) * view.head
+    return pointer
+
+
+@triton.jit
+def read(view: View, call: Call, at: Place) -> tl.tensor:
+    """A tile of an array that broadcasts against the scores, with no axis that the array lacks."""
+    pointer = locate(view, call, at.entry, at.head)
+    if view.has_rows:
+        pointer = pointer + at.queries.to(tl.int64) * view.row
+    if view.has_columns:
+        pointer = pointer + at.keys.to(tl.int64) * view.column
+
+    if view.has_rows and view.has_columns:
+        values = tl.load(pointer, (at.queries < call.n_q) & (at.keys < call.n_k), 0)
+    elif view.has_rows:
+        values = tl.load(pointer, at.queries < call.n_q, 0)
+    elif view.has_columns:
+        values = tl.load(pointer, at.keys < call.n_k, 0)
+    else:
+        values = tl.load(pointer)
+    return values
+
+
+@triton.jit
+def load_vectors(view: Vectors, start: tl.tensor, tokens: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """(tokens, lanes) for a column of tokens, with 0 from `stop` on and past the head size."""
+    lanes = tl.arange(0, view.lanes)[None, :]
+    pointer = start + tokens.to(tl.int64) * view.row + lanes.to(tl.int64) * view.column
+    return tl.load(pointer, (tokens < stop) & (lanes < view.width), 0)
+
+
+@triton.jit
+def store_vectors(
+    view: Vectors, start: tl.tensor, tokens: tl.tensor, stop: tl.tensor, values: tl.tensor
+) -> None:
+    lanes = tl.arange(0, view.lanes)[None, :]
+    pointer = start + tokens.to(tl.int64) * view.row + lanes.to(tl.int64) * view.column
+    tl.store(pointer, values, (tokens < stop) & (lanes < view.width))
+
+
+@triton.jit
+def row_index(call: Call, entry: tl.tensor, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
+    """Where queries lie in a contiguous (..., heads, n_q)."""
+    return (tl.cast(entry, tl.int64) * call.heads + head) * call.n_q + queries

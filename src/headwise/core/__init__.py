@@ -1,0 +1,1 @@
+"""What every backend shares: arrays, options, masks, and one validated call."""

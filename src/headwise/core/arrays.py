@@ -1,0 +1,202 @@
+"""The few things that NumPy arrays and torch tensors spell differently.
+
+torch counts only if the caller has already imported it.
+"""
+
+import copy
+import operator
+import sys
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from headwise.core.errors import ShapeError
+
+Array: TypeAlias = Any  # a NumPy array or a torch tensor
+
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+
+_TYPE_NAMES: dict[Any, str] = {}
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
+
+
+def library(x: Array) -> Any:
+    """The module, numpy or torch, whose functions take `x`."""
+    return sys.modules["torch"] if is_tensor(x) else np
+
+
+def type_name(x: Array) -> str:
+    return _TYPE_NAMES.get(x.dtype) or _TYPE_NAMES.setdefault(x.dtype, name_of(x.dtype))
+
+
+def name_of(dtype: Any) -> str:
+    """An element type as both libraries call it: "float32", "bool"..."""
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def is_integer(x: Array) -> bool:
+    return type_name(x).startswith(("int", "uint"))
+
+
+def accumulation_type(x: Array) -> Any:
+    """The type in which sums over `x` are taken, as a type of `x`'s library."""
+    xp = np if isinstance(x, np.ndarray) else sys.modules["torch"]
+    return xp.float64 if x.dtype == xp.float64 else xp.float32
+
+
+def strides(x: Array) -> tuple[int, ...]:
+    """In bytes for NumPy, and in elements for torch."""
+    return x.strides if isinstance(x, np.ndarray) else x.stride()
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    if x.dtype == dtype:
+        return x
+    return x.to(dtype) if is_tensor(x) else x.astype(dtype)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """Share memory where possible. A bfloat16 tensor, which NumPy cannot hold, becomes float32."""
+    if not is_tensor(x):
+        return np.asarray(x)
+    return (x.float() if x.dtype == library(x).bfloat16 else x).numpy(force=True)
+
+
+def like(x: Any, model: Array) -> Array:
+    """`x` in the library, and on the device, of `model`. Its type stays."""
+    if not is_tensor(model):
+        return to_numpy(x)
+    return to_tensor(x).to(model.device, non_blocking=model.device.type == "cuda")
+
+
+def to_tensor(x: Any) -> Array:
+    torch = sys.modules["torch"]
+    if is_tensor(x):
+        return x
+    if is_compiling():
+        return torch.as_tensor(x)
+    array = np.asarray(x)
+    stored = _stored(array)
+    if not array.flags.writeable or min(array.strides, default=0) < 0:  # torch takes neither
+        stored = stored.copy()
+    return torch.as_tensor(stored).expand(array.shape)
+
+
+def snapshot(x: Any) -> Any:
+    """A copy of a NumPy array or list, which its owner can no longer change. Others pass."""
+    if isinstance(x, np.ndarray):
+        return np.broadcast_to(_stored(x).copy(), x.shape)
+    return copy.deepcopy(x) if isinstance(x, list) else x
+
+
+def _stored(array: np.ndarray) -> np.ndarray:
+    """Without the repeats along its broadcast axes."""
+    return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
+
+
+def as_floats(name: str, x: Any) -> Array:
+    """Take lists and integers as float64, keep the four float types, and refuse the rest."""
+    if not is_tensor(x):
+        try:
+            x = np.asarray(x)
+        except ValueError as error:
+            raise ShapeError(f"{name} is not a rectangular array: {error}") from None
+        if not x.dtype.isnative:
+            x = x.astype(x.dtype.newbyteorder())
+    if type_name(x) in FLOATS:
+        return x
+    if is_integer(x):
+        return cast(x, library(x).float64)
+    raise TypeError(f"{name} has type {type_name(x)}; give float32, float64, float16 or bfloat16")
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    number = value if isinstance(value, int) else operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def empty(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """An empty array in the library, and on the device, of `model`."""
+    if isinstance(model, np.ndarray):
+        return np.empty(shape, dtype)
+    return model.new_empty(shape, dtype=dtype)
+
+
+def empty_heads(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """An empty (..., heads, n, d). Tokens come before heads in memory if they do in `model`.
+
+    Joining the heads of a model's output then copies nothing.
+    """
+    steps = strides(model)
+    if len(steps) < 3 or not 0 < steps[-3] < steps[-2]:
+        return empty(model, shape, dtype)
+    *lead, heads, n, d = shape
+    if isinstance(model, np.ndarray):
+        return np.empty((*lead, n, heads, d), dtype).swapaxes(-3, -2)
+    inner, entry = [d, heads * d, 1], n * heads * d  # not a view, which autograd would restrict
+    for size in lead[::-1]:
+        inner.insert(0, entry)
+        entry = entry * size
+    return model.new_empty_strided(shape, inner, dtype=dtype)
+
+
+class Space(NamedTuple):
+    """Where index arrays are made: in NumPy for the CPU kernels, in torch for the GPU's."""
+
+    device: Any = None
+
+    @property
+    def xp(self) -> Any:
+        return np if self.device is None else sys.modules["torch"]
+
+    @property
+    def readable(self) -> bool:
+        """Whether values can be looked at without waiting for a device."""
+        return self.device is None or self.device.type == "cpu"
+
+    def take(self, name: str, x: Any) -> Array:
+        """Bring `x` here. Data goes up to a device unasked, but never comes down."""
+        if is_tensor(x) and x.device.type != "cpu" and x.device != self.device:
+            raise ValueError(
+                f"{name} is on {x.device} but q is on {self.device or 'cpu'}; "
+                "move them to one device"
+            )
+        if self.device is None:
+            return to_numpy(x)
+        return to_tensor(x).to(self.device, non_blocking=True)
+
+    def integers(self, name: str, x: Any) -> Array:
+        if not is_tensor(x):
+            x = np.asarray(x)
+            if x.dtype == np.uint64 and (x >= 2**63).any():
+                raise ValueError(f"{name} holds {x.max()}, which is past 64-bit integers")
+        if 0 not in x.shape and not is_integer(x):
+            raise TypeError(f"{name} must hold whole numbers, not {type_name(x)}")
+        return cast(self.take(name, x), self.xp.int64)
+
+    def arange(self, n: int) -> Array:
+        if self.device is None:
+            return np.arange(n, dtype=np.int64)
+        return self.xp.arange(n, device=self.device)
+
+    def number(self, value: int) -> Array:
+        """One integer, shaped (1, 1)."""
+        if self.device is None:
+            return np.array([[value]], np.int64)
+        return self.xp.full((1, 1), value, device=self.device)
+
+
+HOST = Space()

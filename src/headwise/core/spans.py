@@ -1,0 +1,306 @@
+"""The one definition of masking: rules in, key spans out.
+
+A mask is a union of terms, and a term is an intersection of rules. Lowering settles offsets and
+inclusive bounds here, so that a kernel knows only this:
+
+    key j is visible to a query  <=>  in some term,
+        start <= j < stop,  every array is True there,  and every pair of ids is equal
+
+Every array of a lowered term broadcasts against the scores, (..., heads, n_q, n_k).
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from headwise.core.arrays import Array, Space, cast, is_integer, is_tensor, to_numpy, type_name
+from headwise.core.errors import ShapeError
+
+MAX_TOKENS = 2**31 - 1
+UNBOUNDED = 2**40  # farther than any key can be from any position
+
+
+class Rule(NamedTuple):
+    """One condition as the user gave it. Plain data, so that it can cross into a torch op."""
+
+    kind: str
+    numbers: tuple[int, ...] = ()
+    arrays: tuple[Array, ...] = ()
+
+
+Rules = tuple[tuple[Rule, ...], ...]
+
+
+class Term(NamedTuple):
+    start: Array  # int32 in [0, n_k]; ([batch, 1,] n_q or 1, 1)
+    stop: Array  # likewise; stop <= start is an empty row
+    arrays: tuple[Array, ...] = ()  # bool, never expanded
+    ids: tuple[tuple[Array, Array], ...] = ()  # int32 ([batch, 1,] n_q, 1), ([batch, 1,] 1, n_k)
+
+
+class Frame(NamedTuple):
+    """What a mask is lowered against."""
+
+    scores: tuple[int, ...]  # (..., heads, n_q, n_k)
+    offset: int | Array  # query i stands at i + offset; an array is (batch, 1, 1, 1)
+    space: Space
+
+    @property
+    def n_q(self) -> int:
+        return self.scores[-2]
+
+    @property
+    def n_k(self) -> int:
+        return self.scores[-1]
+
+    @property
+    def batch(self) -> int:
+        return self.scores[-4] if len(self.scores) > 3 else 1
+
+    def positions(self) -> Array:
+        return self.space.arange(self.n_q)[:, None] + self.offset  # ([batch, 1,] n_q, 1)
+
+    def per_entry(self, name: str, x: Array, rows: int = 1, columns: int = 1) -> Array:
+        """Shape `x`, whose first axis is the batch, to broadcast against the scores."""
+        if len(x) not in (1, self.batch):
+            raise ShapeError(
+                f"{name} has {len(x)} entries on its batch axis, but the batch (the axis before "
+                f"the heads) has size {self.batch}; give one for each batch entry"
+            )
+        return x.reshape((rows, columns) if len(x) == 1 else (len(x), 1, rows, columns))
+
+    def numbers(self, name: str, values: Any, least: int, most: int, mend: str) -> Array:
+        """One whole number, or one for each batch entry, within bounds."""
+        x = self.space.integers(name, values)
+        if x.ndim > 1:
+            raise ShapeError(
+                f"{name} has shape {tuple(x.shape)}; give a number, or one for each batch entry"
+            )
+        x = self.per_entry(name, x.reshape(-1))
+        if not self.space.readable:
+            return x.clip(least, most)
+        outside = x[(x < least) | (x > most)]
+        if len(outside):
+            raise ShapeError(f"{name} holds {int(outside[0])}, outside {least} to {most}; {mend}")
+        return x
+
+
+def place(scores: tuple[int, ...], offset: Any, space: Space) -> Frame:
+    """Settle the offset. By default the last query stands on the last key."""
+    if offset is None:
+        return Frame(scores, scores[-1] - scores[-2], space)
+    if type(offset) is int:
+        if abs(offset) > MAX_TOKENS:
+            raise ShapeError(f"offset is {offset}, past the limit of {MAX_TOKENS} tokens")
+        return Frame(scores, offset, space)
+    frame, mend = Frame(scores, 0, space), "that is past the limit on tokens"
+    return frame._replace(offset=frame.numbers("offset", offset, -MAX_TOKENS, MAX_TOKENS, mend))
+
+
+def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
+    kinds = {rule.kind for term in rules for rule in term}
+    unplaced = frame.n_q != frame.n_k and not offset_given
+    if unplaced and "lengths" in kinds and kinds & {"window", "documents"}:
+        raise ValueError(
+            f"masks.lengths with a mask that uses positions needs offset= when n_q ({frame.n_q}) "
+            f"and n_k ({frame.n_k}) differ: by default the last query stands on the last key, so "
+            "in a part-filled cache a token would see its future. If the queries are the newest "
+            f"tokens, give offset=lengths - {frame.n_q}"
+        )
+    return tuple(
+        _intersect([_LOWERINGS[rule.kind](rule, frame) for rule in term], frame) for term in rules
+    )
+
+
+def visible(terms: Sequence[Term], keys: Array) -> Array:
+    """The definition at the top of this file, written out densely for `keys` = arange(n_k)."""
+    union = keys < 0
+    for term in terms:
+        shown = (term.start <= keys) & (keys < term.stop)
+        for array in term.arrays:
+            shown = shown & array
+        for query_ids, key_ids in term.ids:
+            shown = shown & (query_ids == key_ids)
+        union = union | shown
+    return union
+
+
+def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> None:
+    axes = ("n_k", "n_q", "heads", "batch")
+    mend = f"It must broadcast to (..., heads, n_q, n_k) = {tuple(scores)}"
+    if any(size != 1 for size in shape[: -len(scores)]):
+        raise ShapeError(f"{name} {tuple(shape)} has more axes than the scores. {mend}")
+    for back, (size, wanted) in enumerate(zip(shape[::-1], scores[::-1], strict=False)):
+        if size not in (1, wanted):
+            axis = axes[back] if back < len(axes) else "leading"
+            raise ShapeError(
+                f"{name} {tuple(shape)} has size {size} on the {axis} axis, where the scores "
+                f"have {wanted}. {mend}"
+            )
+
+
+def fit_rank(x: Array, scores: Sequence[int]) -> Array:
+    """Drop the axes of size 1 that `x` has in front of the scores' first."""
+    return x[(0,) * (x.ndim - len(scores))] if x.ndim > len(scores) else x
+
+
+def _intersect(parts: list[Term], frame: Frame) -> Term:
+    xp = frame.space.xp
+    start, stop = frame.space.number(0), frame.space.number(frame.n_k)
+    for part in parts:
+        start = start if part.start is None else xp.maximum(start, part.start)
+        stop = stop if part.stop is None else xp.minimum(stop, part.stop)
+    return Term(
+        cast(start.clip(0, frame.n_k), xp.int32),
+        cast(stop.clip(0, frame.n_k), xp.int32),
+        tuple(array for part in parts for array in part.arrays),
+        tuple(pair for part in parts for pair in part.ids),
+    )
+
+
+def _window(rule: Rule, frame: Frame) -> Term:
+    left, right = rule.numbers
+    positions = frame.positions()
+    return Term(
+        None if left == UNBOUNDED else positions - left,
+        None if right == UNBOUNDED else positions + (right + 1),
+    )
+
+
+def _lengths(rule: Rule, frame: Frame) -> Term:
+    mend = f"a length counts real keys, and k has {frame.n_k}"
+    return Term(None, frame.numbers("masks.lengths", rule.arrays[0], 0, frame.n_k, mend))
+
+
+def _prefix(rule: Rule, frame: Frame) -> Term:
+    (n,) = rule.numbers or rule.arrays
+    return Term(None, frame.numbers("masks.prefix", n, 0, MAX_TOKENS, "it counts the first keys"))
+
+
+def _padding(rule: Rule, frame: Frame) -> Term:
+    space, n_k = frame.space, frame.n_k
+    given = space.take("masks.padding", rule.arrays[0])
+    if tuple(given.shape) != (frame.batch, n_k):
+        raise ShapeError(
+            f"masks.padding has shape {tuple(given.shape)}, but (batch, n_k) is "
+            f"{(frame.batch, n_k)}; it needs one entry for each key, cached keys included"
+        )
+    real = given != 0
+    if space.readable and bool((real & (given != 1)).any()):
+        raise ValueError(
+            "masks.padding takes 1 for a real token and 0 for padding; pass an additive mask "
+            "as bias=, and document numbers to masks.documents"
+        )
+    if n_k == 0:
+        return Term(None, None)
+    keys = space.arange(n_k)
+    start = space.xp.amin(space.xp.where(real, keys, n_k), 1)  # (batch,)
+    stop = space.xp.amax(space.xp.where(real, keys + 1, 0), 1)  # (batch,)
+    solid = space.readable and bool((real.sum(1) >= stop - start).all())
+    holes = () if solid else (frame.per_entry("masks.padding", real, columns=n_k),)
+    start, stop = (frame.per_entry("masks.padding", x) for x in (start, stop))
+    return Term(start, stop, holes)
+
+
+def _documents(rule: Rule, frame: Frame) -> Term:
+    space, xp, n_k = frame.space, frame.space.xp, frame.n_k
+    ids = space.integers("masks.documents", rule.arrays[0])
+    if ids.ndim not in (1, 2) or ids.shape[-1] != n_k:
+        raise ShapeError(
+            f"masks.documents has shape {tuple(ids.shape)}, but needs one id for each key: "
+            f"({n_k},) or (batch, {n_k})"
+        )
+    ids = xp.atleast_2d(ids)
+    entry = frame.per_entry("masks.documents", space.arange(len(ids)))
+    if 0 in ids.shape:
+        return Term(None, None)
+    extents = [_document_extents(row, space) for row in ids]
+    first, stop, count = (xp.stack(parts) for parts in zip(*extents, strict=True))  # (batch, n_k)
+    positions = frame.positions()
+    own = positions.clip(0, n_k - 1)  # a query that stands on no key belongs to no document
+    span = Term(first[entry, own], xp.where(own == positions, stop[entry, own], 0))
+    if space.readable and bool((stop - first == count).all()):
+        return span
+    key_ids = frame.per_entry("masks.documents", cast(first, xp.int32), columns=n_k)
+    return span._replace(ids=((cast(span.start, xp.int32), key_ids),))
+
+
+def _document_extents(ids: Array, space: Space) -> tuple[Array, Array, Array]:
+    """For each key: its document's first key, one past its last, and how many keys it has."""
+    order = ids.argsort(stable=True) if is_tensor(ids) else ids.argsort(kind="stable")
+    low, high = (space.xp.searchsorted(ids[order], ids, side=side) for side in ("left", "right"))
+    return order[low], order[high - 1] + 1, high - low
+
+
+def _packed(rule: Rule, frame: Frame) -> Term:
+    space, xp = frame.space, frame.space.xp
+    if len(rule.arrays) == 1 and frame.n_q != frame.n_k:
+        raise ShapeError(
+            f"masks.packed needs cu_k when n_q ({frame.n_q}) and n_k ({frame.n_k}) differ"
+        )
+    cu_q = _boundaries("cu_q", rule.arrays[0], frame.n_q, space)
+    cu_k = _boundaries("cu_k", rule.arrays[-1], frame.n_k, space)
+    if len(cu_q) != len(cu_k):
+        raise ShapeError(
+            f"masks.packed has {len(cu_q) - 1} sequences in cu_q but {len(cu_k) - 1} in cu_k"
+        )
+    queries = space.arange(frame.n_q)[:, None]
+    following = xp.searchsorted(cu_q, queries, side="right")
+    end = following.clip(0, len(cu_q) - 1)  # queries past the last sequence see nothing
+    stop = cu_k[end]
+    if rule.numbers[0]:
+        stop = stop - (cu_q[end] - 1 - queries)
+    return Term(cu_k[end - 1], xp.where(end == following, stop, 0))
+
+
+def _boundaries(name: str, values: Array, tokens: int, space: Space) -> Array:
+    cu = space.integers(f"masks.packed's {name}", values)
+    if cu.ndim != 1 or len(cu) == 0:
+        raise ShapeError(f"masks.packed's {name} has shape {tuple(cu.shape)}; give a 1-D array")
+    if space.readable:
+        host = to_numpy(cu)
+        if host[0] != 0 or (host[1:] < host[:-1]).any():
+            raise ValueError(
+                f"masks.packed's {name} must start at 0 and never fall: "
+                "for lengths 3 and 5, give [0, 3, 8]"
+            )
+        if host[-1] > tokens:
+            raise ShapeError(
+                f"masks.packed's {name} ends at {host[-1]}, but there are only {tokens} tokens"
+            )
+    return cu
+
+
+def _array(rule: Rule, frame: Frame) -> Term:
+    array = rule.arrays[0]
+    if type_name(array) != "bool":
+        mend = (
+            "For a tokenizer's attention_mask, use masks.padding(attention_mask)"
+            if is_integer(array)
+            else "To add it to the scores, pass it as bias="
+        )
+        raise TypeError(f"mask has type {type_name(array)}, not bool (True = visible). {mend}")
+    if array.ndim == 3 and len(frame.scores) > 3:
+        raise ShapeError(
+            f"mask {tuple(array.shape)} is 3-D against scores {frame.scores}, so its first axis "
+            "could be the batch or the heads. Give mask[:, None] for the batch, or mask[None] "
+            "for the heads"
+        )
+    if tuple(array.shape) == (frame.batch, frame.n_k) and frame.batch not in (1, frame.n_q):
+        raise ShapeError(
+            f"mask {tuple(array.shape)} does not broadcast to the scores {frame.scores}. "
+            "For a (batch, n_k) array, use masks.padding(attention_mask)"
+        )
+    check_broadcast("mask", array.shape, frame.scores)
+    return Term(None, None, arrays=(fit_rank(frame.space.take("mask", array), frame.scores),))
+
+
+# Each gives a term whose start or stop is None where the rule sets no bound.
+_LOWERINGS: dict[str, Callable[[Rule, Frame], Term]] = {
+    "window": _window,
+    "lengths": _lengths,
+    "prefix": _prefix,
+    "padding": _padding,
+    "documents": _documents,
+    "packed": _packed,
+    "array": _array,
+}

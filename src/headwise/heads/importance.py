@@ -1,0 +1,64 @@
+"""How much a language model's loss changes without each head."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from headwise.heads import prompts
+from headwise.heads.interventions import mean_outputs, replacing
+from headwise.heads.recorder import evaluating
+
+_MASK_EVERY = 7  # about the 15% that masked language models are trained on
+
+
+def loss_inputs(model: Any, tokenizer: Any, prompt: prompts.Prompt) -> dict[str, Any]:
+    """The inputs, with each row's `labels`. A masked language model gets some tokens masked."""
+    masked = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
+    if prompt.labels is None or not (model.can_generate() or type(model) is masked):
+        raise ValueError(
+            f"ranking heads by loss needs a language model, and {type(model).__name__} has no "
+            "language-model head"
+        )
+    inputs, labels = dict(prompt.inputs), prompt.labels
+    if not model.can_generate():
+        if tokenizer is None or tokenizer.mask_token_id is None:
+            raise ValueError("a masked language model's loss needs a tokenizer with a mask token")
+        ids = inputs["input_ids"]
+        special = torch.tensor(tokenizer.all_special_ids, device=ids.device)
+        eligible = (labels != prompts.IGNORED) & ~torch.isin(ids, special)
+        hidden = eligible & (eligible.cumsum(1) % _MASK_EVERY == 1)
+        inputs["input_ids"] = ids.masked_fill(hidden, tokenizer.mask_token_id)
+        labels = labels.masked_fill(~hidden, prompts.IGNORED)
+    if prompts.is_causal(model):  # each row predicts the token after its own
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=prompts.IGNORED)
+    if not (labels != prompts.IGNORED).any():
+        raise ValueError("the text is too short to have a loss; give a longer one")
+    return {**inputs, **prompts.frugal(model, use_cache=False), "labels": labels}
+
+
+def loss_changes(
+    model: Any,
+    inputs: dict[str, Any],
+    heads: list[tuple[int, int]],
+    mode: str,
+    advance: Callable[[], None],
+) -> tuple[float, dict[tuple[int, int], float]]:
+    """The loss in nats a token, and what ablating each (layer, head) alone adds to it."""
+    inputs = dict(inputs)
+    labels = inputs.pop("labels").flatten()
+
+    def measure() -> float:
+        logits = model(**inputs).logits.flatten(0, 1)
+        return torch.nn.functional.cross_entropy(logits, labels).item()
+
+    changes = {}
+    with evaluating(model):
+        means = mean_outputs(model, inputs) if mode == "mean" else None
+        loss = measure()
+        for layer, head in heads:
+            with replacing(model, {layer: [head]}, means):
+                changes[layer, head] = measure() - loss
+            advance()
+    return loss, changes

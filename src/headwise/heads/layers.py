@@ -1,0 +1,95 @@
+"""What a survey learned of one layer, and the collection of those layers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from headwise.core import summary
+from headwise.core.arrays import HOST
+from headwise.core.errors import DENSE_LIMIT
+from headwise.heads import scores
+from headwise.heads.capture import Call
+from headwise.heads.recorder import Sighting, find_layer
+
+
+class Layer:
+    """One attention module's part in a pass.
+
+    Attributes:
+        index: Its place among the model's attention modules.
+        name: Its module's name.
+        kind: "self" or "cross".
+        call: 0, or which call this is of a module that the pass runs several times.
+        heads: How many query heads it has.
+        summary: What `headwise.summarize` gives, with the batch first.
+        scores: For each score, a tensor with one number a head.
+        labels: For each head, the roles whose thresholds it reaches.
+    """
+
+    def __init__(
+        self, seen: Sighting, call: int, ids: np.ndarray | None, rows: Any, top_k: int, grid: Any
+    ) -> None:
+        self.index, self.name, self.kind, self.call = seen.index, seen.name, seen.kind, call
+        self._kept = Call.of(seen.q, seen.k, seen.options, seen.real_queries).copy()
+        self._real_queries, self._real_keys = seen.real_queries, seen.real_keys
+        self._has_every_row = rows is None
+        _, self.heads, n_q, n_k = self._kept.shape
+
+        cross = self.kind == "cross"
+        positions = None if cross else self._kept.positions()
+        targets = scores.role_keys(seen.real_queries, seen.real_keys, positions, ids)
+        if isinstance(grid, int):
+            grid = min(grid, max(n_q, 1)), min(grid, max(n_k, 1))
+        self.summary = self._kept.summarize(rows, top_k, grid, targets[:, None])
+        chosen = summary.choose_rows(rows, n_q, HOST)
+        self.scores = scores.head_scores(
+            self.summary, targets[:, chosen], seen.real_queries[:, chosen], cross
+        )
+        self.labels = scores.labels(self.scores)
+
+    def weights(self, head: int, rows: Any = None, *, max_bytes: int = DENSE_LIMIT) -> Tensor:
+        """One head's exact weights for the queries in `rows`: (batch, len(rows), n_k)."""
+        return self._kept.head(head).weights(rows, max_bytes)[:, 0]
+
+    def __repr__(self) -> str:
+        _, _, n_q, n_k = self._kept.shape
+        sizes = f"{self.heads} heads, {n_q} queries, {n_k} keys"
+        return f"<Layer {title(self)} {self.name!r}: {self.kind}-attention, {sizes}>"
+
+
+def title(layer: Layer) -> str:
+    """A layer's number as tables and pages show it: 4, or 4#2 for a module's call number 2."""
+    return f"{layer.index}#{layer.call}" if layer.call else str(layer.index)
+
+
+class Layers:
+    """The surveyed layers in the model's order. Look one up by its index or its module's name."""
+
+    def __init__(self, names: list[str], layers: list[Layer]) -> None:
+        self._names = names
+        self._layers = sorted(layers, key=lambda layer: (layer.index, layer.call))
+
+    def __getitem__(self, key: int | str) -> Layer:
+        missing = KeyError if isinstance(key, str) else IndexError
+        try:
+            index = find_layer(self._names, key)
+        except ValueError as error:
+            raise missing(str(error)) from None
+        for layer in self._layers:
+            if layer.index == index:
+                return layer
+        raise missing(f"layer {key!r} was left out by layers=, or the pass did not run it")
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __contains__(self, key: object) -> bool:
+        return any(key in (layer, layer.index, layer.name) for layer in self._layers)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self._layers))

@@ -1,0 +1,126 @@
+"""Which of a model's inputs a layer's queries and keys come from, and what to call each of them."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from headwise.core.arrays import to_numpy
+
+_NOT_TEXT = re.compile("vision|visual|audio")
+_LONGEST_SIDE = 512  # of an image in a page
+_BROKEN, _CONTINUED = "\N{REPLACEMENT CHARACTER}", "\N{MIDDLE DOT}"
+_MOST_PIECES = 8
+
+
+class Sources:
+    """A pass's inputs, by side: "decoder" in the second half of an encoder-decoder, or "input"."""
+
+    def __init__(self, model: Any, inputs: Mapping[str, Any], tokenizer: Any) -> None:
+        config = getattr(model, "config", None)
+        self.model_name = getattr(config, "name_or_path", "") or type(model).__name__
+        self._saved_as = getattr(config, "name_or_path", "")
+        self._tokenizer = tokenizer
+        self._two_sided = getattr(
+            config, "is_encoder_decoder", isinstance(model, torch.nn.Transformer)
+        )
+        self._patch_size = getattr(getattr(config, "vision_config", config), "patch_size", None)
+        self._is_audio = "input_features" in inputs or "input_values" in inputs
+        self._pixels = _snapshot(inputs.get("pixel_values"))
+        decoder_ids, labels = inputs.get("decoder_input_ids"), inputs.get("labels")
+        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        if decoder_ids is None and labels is not None and shift:
+            decoder_ids = shift(labels=labels)
+        self._ids = {"input": _snapshot(inputs.get("input_ids")), "decoder": _snapshot(decoder_ids)}
+
+    def sides(self, name: str, kind: str) -> tuple[str, str]:
+        """Those of a module's queries and of its keys."""
+        side = "decoder" if self._two_sided and "decoder" in name.split(".") else "input"
+        return side, "input" if kind == "cross" else side
+
+    def ids(self, name: str, side: str, shape: tuple[int, ...]) -> np.ndarray | None:
+        """The token ids, if they are what this module has (batch, n) of."""
+        ids = self._ids[side]
+        return None if ids is None or ids.shape != shape or _NOT_TEXT.search(name) else ids
+
+    def describe(self, name: str, side: str, real: np.ndarray, entry: int) -> dict[str, Any]:
+        """One batch entry's tokens, for the explorer. `real` is (batch, n)."""
+        n = real.shape[1]
+        described = {"padding": ~real[entry], "unit": "token", "image": None}
+        ids = self.ids(name, side, real.shape)
+        if ids is not None:
+            return {**described, "labels": self._spell(ids[entry].tolist())}
+        if side == "input" and (patches := self._patches(real.shape, entry)):
+            return {**described, **patches}
+        unit = "frame" if side == "input" and self._is_audio else "position"
+        return {**described, "unit": unit, "labels": [f" {i}" for i in range(n)]}
+
+    def _spell(self, ids: list[int]) -> list[str]:
+        tokenizer = self._tokenizer = self._tokenizer or _local_tokenizer(self._saved_as)
+        return [f" {i}" for i in ids] if tokenizer is None else spell(tokenizer, ids)
+
+    def _patches(self, shape: tuple[int, ...], entry: int) -> dict[str, Any] | None:
+        pixels, size = self._pixels, self._patch_size
+        if pixels is None or not size or pixels.ndim != 4 or len(pixels) != shape[0]:
+            return None
+        height, width = np.broadcast_to(size, 2)
+        rows, columns = int(pixels.shape[2] // height), int(pixels.shape[3] // width)
+        extra = shape[1] - rows * columns  # a class token, and perhaps registers, come first
+        if not 0 <= extra <= 16:
+            return None
+        labels = ["[CLS]", *(f"[extra {i}]" for i in range(1, extra))][:extra]
+        labels += [f"patch {row},{column}" for row in range(rows) for column in range(columns)]
+        picture = _picture(pixels[entry, :, : rows * height, : columns * width])
+        image = {"rows": rows, "columns": columns, "first": extra, "pixels": picture}
+        return {"unit": "patch", "labels": labels, "image": image}
+
+
+def spell(tokenizer: Any, ids: list[int]) -> list[str]:
+    """Each token as it reads in the text, with the space before it."""
+    # Decoded alone, a token loses what says whether it begins a word; after another it does not.
+    anchor = tokenizer.encode("a", add_special_tokens=False)[:1]
+    options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
+    lead = tokenizer.decode(anchor, **options)
+    spellings = {}
+    for token in set(ids):
+        piece = tokenizer.convert_ids_to_tokens(token) if 0 <= token < len(tokenizer) else None
+        text = tokenizer.decode([*anchor, token], **options).removeprefix(lead) if piece else ""
+        spellings[token] = text or piece or f"[{token}]"
+    spelled = [spellings[token] for token in ids]
+
+    # A byte-level tokenizer cuts some characters up. The first piece shows the whole character.
+    for start in range(len(ids)):
+        if _BROKEN not in spelled[start]:
+            continue
+        for stop in range(start + 2, min(start + _MOST_PIECES, len(ids)) + 1):
+            whole = tokenizer.decode([*anchor, *ids[start:stop]], **options).removeprefix(lead)
+            if _BROKEN not in whole:
+                spelled[start:stop] = [whole, *[_CONTINUED] * (stop - start - 1)]
+                break
+    return spelled
+
+
+def _local_tokenizer(name: str) -> Any:
+    """The tokenizer saved beside the model, if it is on this machine."""
+    if name:
+        from headwise.heads.pretrained import load_tokenizer
+
+        with suppress(ValueError):
+            return load_tokenizer(name, download=False)
+    return None
+
+
+def _picture(channels: np.ndarray) -> np.ndarray:
+    """Normalised (channels, height, width) back to bytes that can be shown: (height, width, 3)."""
+    step = math.ceil(max(channels.shape[1:]) / _LONGEST_SIDE)
+    rgb = np.nan_to_num(channels[[0, 1, 2] if len(channels) > 2 else [0] * 3, ::step, ::step])
+    scaled = (rgb - rgb.min()) / (np.ptp(rgb) or 1)
+    return (scaled * 255).round().astype(np.uint8).transpose(1, 2, 0)
+
+
+def _snapshot(x: Any) -> np.ndarray | None:
+    return to_numpy(x).copy() if isinstance(x, torch.Tensor) else None

@@ -1,0 +1,133 @@
+"""A model's attention modules: choosing among them, and watching one pass through them."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headwise.compat.acceleration import accelerated, attention_modules
+from headwise.core.arrays import whole_number
+from headwise.heads.capture import Call
+from headwise.hooks import intercept
+
+_CROSS = re.compile("cross_?att|encdecatt|encoder_attn", re.IGNORECASE)
+_CONTEXT_ARGUMENTS = "key_value_states", "context"
+
+
+class Sighting(NamedTuple):
+    """One call of one attention module."""
+
+    index: int  # type: ignore[assignment]
+    name: str
+    kind: str  # "self" or "cross"
+    q: Tensor
+    k: Tensor
+    options: dict[str, Any]
+    out: Tensor  # (batch, heads, n_q, d_v)
+    real_queries: np.ndarray  # (batch, n_q); False is padding
+    real_keys: np.ndarray  # (batch, n_k)
+
+
+def find_layer(names: list[str], layer: int | str) -> int:
+    """The index of a layer, which is given by its index or its module's name."""
+    if isinstance(layer, str):
+        if layer not in names:
+            raise ValueError(
+                f"there is no layer {layer!r}; the layers run from {names[0]!r} to {names[-1]!r}"
+            )
+        return names.index(layer)
+    index = whole_number("a layer that is not a module's name", layer)
+    if not -len(names) <= index < len(names):
+        raise ValueError(f"there is no layer {index}; the model has 0 to {len(names) - 1}")
+    return index % len(names)
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """On the fast path, with no dropout, no gradients and no update of running statistics."""
+    with accelerated(model), torch.no_grad():
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            model.eval()
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+
+def watch(
+    model: torch.nn.Module, inputs: Mapping[str, Any], on_call: Callable[[Sighting], None]
+) -> Any:
+    """Run one pass, and give its output. `on_call` hears of each call of attention."""
+    with evaluating(model), ExitStack() as hooks:
+        modules = attention_modules(model)
+        watcher = _Watcher(modules, on_call)
+        for module in modules.values():
+            hooks.enter_context(module.register_forward_pre_hook(watcher.enter, with_kwargs=True))
+        with intercept(modules.values(), watcher.attend):
+            return model(**inputs)
+
+
+class _Watcher:
+    def __init__(self, modules: Mapping[str, Any], on_call: Callable[[Sighting], None]) -> None:
+        self.places = {id(module): place for place, module in enumerate(modules.values())}
+        self.names = list(modules)
+        self.on_call = on_call
+        self.given_context = False
+        self.last_queries = np.ones((0, 0), bool)
+
+    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Some modules serve as self- or as cross-attention, and only their arguments tell."""
+        given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+        if isinstance(module, torch.nn.MultiheadAttention):
+            query, key = given["query"], given["key"]
+            self.given_context = not (query is key or torch.equal(query, key))
+        else:
+            self.given_context = any(given.get(x) is not None for x in _CONTEXT_ARGUMENTS)
+
+    def attend(
+        self, proceed: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Any:
+        result = proceed(q, k, v, **options)
+        out = result[0] if options.get("return_lse") else result
+        if isinstance(module, torch.nn.MultiheadAttention):
+            options = {"offset": 0, **options}  # its extra keys come after the tokens, not before
+        index, call = self.places[id(module)], Call.of(q, k, options)
+        batch, _, n_q, n_k = call.shape
+        cross = (
+            self.given_context
+            or n_q > n_k
+            or getattr(module, "is_cross_attention", False)
+            or _CROSS.search(f"{self.names[index]} {type(module).__name__}")
+        )
+        queries, keys = np.ones((batch, n_q), bool), np.ones((batch, n_k), bool)
+        if cross and self.last_queries.shape == queries.shape:
+            queries = self.last_queries  # only the self-attention before it knows their padding
+        if n_q and n_k:
+            keys = _seen_by(call, [np.array(0), np.array(n_q - 1)] if cross else _neighbours(call))
+            if not cross:
+                queries = np.take_along_axis(keys, call.positions().clip(0, n_k - 1), 1)
+        self.last_queries = queries
+        kind = "cross" if cross else "self"
+        self.on_call(Sighting(index, self.names[index], kind, q, k, options, out, queries, keys))
+        return result
+
+
+def _neighbours(call: Call) -> list[np.ndarray]:
+    """For each key, its own query and those beside it. A key that none of them sees is padding.
+
+    The mask is asked, not the inputs, since audio frames and patches have no attention_mask.
+    """
+    _, _, n_q, n_k = call.shape
+    own = np.arange(n_k) - call.positions()[:, :1]
+    return [(own + step).clip(0, n_q - 1) for step in (0, -1, 1)]
+
+
+def _seen_by(call: Call, candidates: list[np.ndarray]) -> np.ndarray:
+    keys = np.arange(call.shape[-1])
+    return np.logical_or.reduce([call.sees(queries, keys).any(1) for queries in candidates])

@@ -1,0 +1,79 @@
+"""What a head does, as a few numbers, and the labels that those numbers earn."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from headwise.core.arrays import to_numpy
+from headwise.core.summary import Summary
+
+# A role is the weight on one key of each query. A head whose mean reaches the threshold gets the
+# role as a label. Most heads rest on the first token when idle, so that threshold is higher.
+THRESHOLDS = {
+    "previous_token": 0.4,
+    "next_token": 0.4,
+    "first_token": 0.7,
+    "duplicate_token": 0.4,
+    "induction": 0.4,
+}
+ROLES = tuple(THRESHOLDS)
+NAMES = (*ROLES, "entropy", "distance")
+
+
+def role_keys(
+    real_queries: np.ndarray,
+    real_keys: np.ndarray,
+    positions: np.ndarray | None,
+    ids: np.ndarray | None,
+) -> np.ndarray:
+    """Each query's key for each role, or -1 where the role does not apply: (batch, n_q, roles).
+
+    Padding is stepped over, so a padded sequence scores as it does alone.
+
+    Args:
+        positions: (batch, n_q), or None for cross-attention, whose queries stand on no key.
+        ids: The tokens of the keys, (batch, n_k), if they are known.
+    """
+    targets = np.full((*real_queries.shape, len(ROLES)), -1)
+    for entry, real in enumerate(real_keys):
+        keys = np.flatnonzero(real)
+        if not len(keys):
+            continue
+        roles = np.full((len(real), len(ROLES)), -1)  # for the query that stands on each key
+        previous, following, first, duplicate, induction = roles.T
+        first[:] = keys[0]
+        if positions is None:
+            targets[entry] = roles[0]
+            continue
+        previous[keys[1:]], following[keys[:-1]] = keys[:-1], keys[1:]
+        if ids is not None:
+            by_token = keys[np.argsort(ids[entry, keys], kind="stable")]
+            repeats = ids[entry, by_token[1:]] == ids[entry, by_token[:-1]]
+            earlier, later = by_token[:-1][repeats], by_token[1:][repeats]
+            duplicate[later], induction[later] = earlier, following[earlier]
+        targets[entry] = roles[positions[entry].clip(0, len(real) - 1)]
+    return np.where(real_queries[..., None], targets, -1)
+
+
+def head_scores(
+    summary: Summary, targets: np.ndarray, real_queries: np.ndarray, cross: bool
+) -> dict[str, torch.Tensor]:
+    """Means over the queries of `summary` to which each score applies; NaN if there are none."""
+    at_targets = to_numpy(summary.at_targets)
+    scores = {role: _mean(at_targets[..., i], targets[..., i] >= 0) for i, role in enumerate(ROLES)}
+    scores["entropy"] = _mean(to_numpy(summary.entropy), real_queries)
+    scores["distance"] = _mean(to_numpy(summary.distance), real_queries & (not cross))
+    return scores
+
+
+def labels(scores: Mapping[str, Any]) -> list[list[str]]:
+    heads = range(len(scores["entropy"]))
+    return [[role for role in ROLES if scores[role][head] >= THRESHOLDS[role]] for head in heads]
+
+
+def _mean(values: np.ndarray, applies: np.ndarray) -> torch.Tensor:
+    """(batch, heads, rows) to (heads,), over the rows where the (batch, rows) `applies` holds."""
+    chosen = torch.from_numpy(values.swapaxes(0, 1)[:, applies])
+    return chosen.double().mean(1).to(chosen.dtype)

@@ -1,0 +1,1 @@
+"""`check`: runs a learner's function, and names its mistake."""

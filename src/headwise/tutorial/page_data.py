@@ -1,0 +1,102 @@
+"""A trace as plain data for the page, which draws it and knows what made each number."""
+
+from typing import Any
+
+import numpy as np
+
+from headwise.tutorial.steps import costs, formulas
+from headwise.tutorial.steps.layer_inputs import Rotation
+from headwise.tutorial.steps.record import Record
+from headwise.viewer import page
+
+PARTS = "explain.html", "explain.css", "explain-sources.js", "explain-matrix.js", "explain.js"
+# The page holds the start of each axis. These keep BERT's matrices whole, at about 13 MB.
+MAX_TOKENS = 64
+MAX_HEADS = 16
+MAX_WIDTH = 768
+
+
+def draw(record: Record) -> str:
+    setting, p = record.setting, record.setting.p
+    arrays: dict[str, dict[str, Any]] = {}
+    steps = []
+
+    def hold(name: str, values: np.ndarray, axes: tuple[str, ...]) -> None:
+        axes = axes[-values.ndim :]
+        corner = values[tuple(slice(_limit(record, axis)) for axis in axes)]
+        with np.errstate(over="ignore"):
+            held = corner.astype(np.float32) if values.ndim > 1 else list(map(str, corner))
+        arrays[name] = {"axes": axes, "shape": values.shape, "held": held}
+
+    for name, step in record.steps.items():
+        _, axes, operation, inputs = record.done.steps[name]
+        hold(name, record.first(name), axes)
+        if operation == "project":
+            part, w, bias = formulas.matrix_of(name, p)
+            hold(f"W_{part}", w, (record.steps[inputs[0]].axes[-1], axes[-1]))
+            inputs += (f"W_{part}",)
+            if bias is not None:
+                hold(f"b_{part}", bias[None], ("1", axes[-1]))
+                inputs += (f"b_{part}",)
+        elif operation == "biased":
+            with np.errstate(invalid="ignore"):
+                hold("bias", record.first(name) - record.first(inputs[0]), axes)
+            inputs += ("bias",)
+        steps.append(
+            {
+                "name": name,
+                "axes": step.axes,
+                "shape": step.shape,
+                "formula": step.formula,
+                "sentence": step.sentence,
+                "operation": operation,
+                "inputs": inputs,
+            }
+        )
+
+    partner = None
+    for change in setting.adjustments:
+        if isinstance(change.q, Rotation):
+            hold("cos", change.q.cos, ("n_q", "d_k"))
+            hold("sin", change.q.sin, ("n_q", "d_k"))
+            partner = change.q.partner.tolist()
+
+    notes = [*setting.notes, *["The first batch entry is drawn."] * bool(setting.lead)]
+    if any(np.shape(array["held"]) != array["shape"] for array in arrays.values()):
+        notes.append(
+            f"Abridged: the page holds the first {MAX_TOKENS} tokens, {MAX_HEADS} heads and "
+            f"{MAX_WIDTH} places of a row. Every number was computed from the whole."
+        )
+    call = record.done.call
+    data = {
+        "title": formulas.title(setting),
+        "sizes": formulas.sizes(setting),
+        "notes": notes,
+        "checks": record.checks(),
+        "costs": costs.describe(setting),
+        "layer": {
+            "heads": p.n_heads,
+            "group": call.sizes.group,
+            "d_k": p.d_head,
+            "d_v": p.d_value,
+            "scale": call.scale,
+            "softcap": call.softcap,
+            "dropout": call.dropout,
+            "sinks": call.sinks is not None,
+            "partner": partner,
+        },
+        "queries": setting.x.labels[:MAX_TOKENS],
+        "keys": setting.source.labels[:MAX_TOKENS],
+        "arrays": arrays,
+        "steps": steps,
+    }
+    return page.render(formulas.title(setting), PARTS, data)
+
+
+def _limit(record: Record, axis: str) -> int:
+    if axis in ("tokens", "n_q", "n_k"):
+        return MAX_TOKENS
+    if axis in ("heads", "kv_heads"):
+        return MAX_HEADS
+    size = record.head_size(axis)
+    return MAX_WIDTH if size is None else min(MAX_WIDTH, MAX_HEADS * size)

@@ -1,0 +1,1 @@
+"""A trace as text for a terminal."""

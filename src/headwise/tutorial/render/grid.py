@@ -1,0 +1,159 @@
+"""A matrix as a block of text, abridged until it fits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from rich.cells import cell_len
+from rich.text import Text
+
+from headwise.tutorial.render.screen import Block, head_style, left, right, short
+
+MAX_ROWS = 12
+SKIPPED = ".."
+
+Picks = list[int | None]  # indices along an axis; None stands for those left out
+
+
+class Axis(NamedTuple):
+    labels: Sequence[str] | None = None  # indices, by default
+    head_size: int | None = None  # set if the heads own consecutive runs of this axis
+    owner: str = "head"
+    width: int = 0  # the room that a label keeps however tight the fit
+
+    def label(self, index: int | None, width: int = 12) -> str:
+        if index is None:
+            return SKIPPED
+        return (
+            str(index) if self.labels is None else short(self.labels[index], max(width, self.width))
+        )
+
+    def head(self, index: int | None) -> int | None:
+        return None if index is None or self.head_size is None else index // self.head_size
+
+    def pick(self, size: int, most: int) -> Picks:
+        """At most `most` places. Where heads own runs, the start of several heads is kept."""
+        if size <= most or self.head_size is None or self.head_size == size:
+            return pick(size, most)
+        each = min(self.head_size, max(2, most // min(size // self.head_size, 3) - 1))
+        run: Picks = [*range(each), *[None] * (each < self.head_size)]
+        heads = min(size // self.head_size, max(1, (most - 1) // len(run)))
+        picks = [i if i is None else h * self.head_size + i for h in range(heads) for i in run]
+        return picks if picks[-1] is None else [*picks, None]
+
+
+def pick(size: int, most: int) -> Picks:
+    """The first few and the last."""
+    return [*range(size)] if size <= most else [*range(max(most - 2, 1)), None, size - 1]
+
+
+def number_format(values: np.ndarray) -> Callable[[float], str]:
+    """One format for all of an array, with about three digits of its largest value."""
+    if values.dtype.kind == "i":
+        return str
+    largest = abs(values[np.isfinite(values)]).max(initial=0)
+    if largest >= 1e5 or 0 < largest < 1e-3:
+        return lambda value: f"{value:z.1e}"
+    decimals = 2 + int(0 < largest < 0.1) + int(0 < largest < 0.01) - int(largest >= 100)
+    return lambda value: f"{value:z.{decimals}f}"
+
+
+def vector(values: np.ndarray, most: int = 8) -> str:
+    show = number_format(values)
+    return (
+        f"[{' '.join(SKIPPED if i is None else show(values[i]) for i in pick(len(values), most))}]"
+    )
+
+
+@dataclass
+class Grid:
+    values: np.ndarray  # (rows, columns)
+    rows: Axis
+    columns: Axis
+    title: str = ""
+    head: int | None = None  # the head that owns all of it
+    mark_largest: bool = False  # in each row
+    abridged: bool = False  # set by `block`
+
+    def block(self, room: int) -> Block:
+        n_rows, n_columns = self.values.shape
+        rows = self.rows.pick(n_rows, MAX_ROWS if n_rows <= MAX_ROWS else 9)
+        # Labels give way before columns do.
+        attempts = [(n_columns, 8)] if n_columns <= room // 4 else []
+        attempts += [(most, 6) for most in range(min(n_columns, room // 4), 2, -1)]
+        for most, label_width in [*attempts, (3, 5)]:
+            columns = self.columns.pick(n_columns, most)
+            lines = self._lines(rows, columns, label_width)
+            if max(line.cell_len for line in lines) <= room:
+                break
+        self.abridged = None in rows or None in columns
+        return lines
+
+    def _lines(self, rows: Picks, columns: Picks, label_width: int) -> Block:
+        kept = [[i for i in picks if i is not None] for picks in (rows, columns)]
+        show = number_format(self.values[np.ix_(*kept)])
+        cells = [
+            [SKIPPED if i is None or j is None else show(self.values[i, j]) for j in columns]
+            for i in rows
+        ]
+        digits = max(5, *(len(cell) for row in cells for cell in row))
+        names = [self.columns.label(j, max(label_width, digits)) for j in columns]
+        widths = [
+            len(SKIPPED) if j is None else max(digits, cell_len(name))
+            for j, name in zip(columns, names, strict=True)
+        ]
+        labels = [self.rows.label(i, label_width + 2) for i in rows]
+        margin = max(map(cell_len, labels))
+        runs = _runs([self.columns.head(j) for j in columns])
+
+        def line(label: str, texts: Sequence[str], styles: Sequence[str]) -> Text:
+            made = Text(left(label, margin))
+            for number, (_, run) in enumerate(runs):
+                made.append(" " * bool(number))
+                for at in run:
+                    made.append(" " + right(texts[at], widths[at]), styles[at])
+            return made
+
+        lines = []
+        if self.title:
+            style = "bold" if self.head is None else f"bold {head_style(self.head)}"
+            lines.append(Text(self.title, style))
+        if self.columns.head_size:
+            lines.append(self._owners(runs, widths, margin))
+        lines.append(line("", names, ["dim"] * len(columns)))
+        for i, label, texts in zip(rows, labels, cells, strict=True):
+            lines.append(line(label, texts, [self._style(i, j) for j in columns]))
+            if (head := self.rows.head(i)) is not None:
+                lines[-1].append(f"  {self.rows.owner} {head}", head_style(head))
+        return lines
+
+    def _owners(
+        self, runs: list[tuple[int | None, list[int]]], widths: list[int], margin: int
+    ) -> Text:
+        """A rule over each head's columns, so that ownership shows without colour too."""
+        made = Text(" " * margin)
+        for number, (head, run) in enumerate(runs):
+            span = sum(widths[at] + 1 for at in run) - 1
+            name = f" {self.columns.owner} {head} "
+            made.append("  " if number else " ")
+            made.append(
+                (name if len(name) <= span else f"h{head}").center(span, "-"), head_style(head or 0)
+            )
+        return made
+
+    def _style(self, i: int | None, j: int | None) -> str:
+        if i is None or j is None or self.values[i, j] == -np.inf:
+            return "dim"
+        owners = [h for h in (self.head, self.rows.head(i), self.columns.head(j)) if h is not None]
+        largest = self.mark_largest and self.values[i, j] == self.values[i].max() > 0
+        return " ".join([*map(head_style, owners), *["bold"] * bool(largest)])
+
+
+def _runs(heads: list[int | None]) -> list[tuple[int | None, list[int]]]:
+    """Neighbouring columns of one head. A gap joins the head before it."""
+    filled = list(heads)
+    for at in range(1, len(filled)):
+        filled[at] = filled[at - 1] if filled[at] is None else filled[at]
+    return [(head, list(run)) for head, run in groupby(range(len(filled)), filled.__getitem__)]

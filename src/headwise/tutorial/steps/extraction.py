@@ -1,0 +1,232 @@
+"""A model's attention layer taken apart: its input, its four matrices, and the steps between.
+
+Names only suggest which module is which. Each part is accepted because it gives the numbers that
+the layer really passed to attention, and a layer that cannot be rebuilt so is refused.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from headwise.core.arrays import is_tensor, to_numpy
+from headwise.heads.recorder import evaluating
+from headwise.hooks import intercept
+from headwise.layer import Projections, merge_heads, project, split_heads
+from headwise.tutorial.steps.layer_inputs import Adjustment, Rotation
+from headwise.tutorial.steps.record import MODEL_TOLERANCE
+
+_SEPARATE = {
+    "q": ("q", "q_proj", "query", "q_lin", "q_attn", "wq"),
+    "k": ("k", "k_proj", "key", "k_lin", "wk"),
+    "v": ("v", "v_proj", "value", "v_lin", "wv"),
+}
+
+
+class Parts(NamedTuple):
+    x: np.ndarray
+    context: np.ndarray | None
+    p: Projections
+    adjustments: tuple[Adjustment, ...]
+    options: dict[str, Any]
+    output: np.ndarray  # of the model's own attention code, after its output projection
+
+
+class _Product(NamedTuple):
+    """A linear module, or some of its columns, and what it was applied to."""
+
+    x: np.ndarray
+    w: np.ndarray
+    b: np.ndarray | None
+
+    def columns(self, which: np.ndarray) -> "_Product":
+        return _Product(self.x, self.w[:, which], None if self.b is None else self.b[which])
+
+    def heads(self, n_heads: int) -> np.ndarray:
+        return split_heads(project(self.x, self.w, self.b), n_heads)
+
+    def gives(self, heads: np.ndarray) -> bool:
+        return self.w.shape[1] % len(heads) == 0 and _same(self.heads(len(heads)), heads)
+
+
+class _Unfollowable(Exception):
+    """The reason why a layer cannot be rebuilt."""
+
+
+def dissect(model: Any, inputs: dict[str, Any], name: str, module: Any) -> Parts:
+    try:
+        seen = _Observer(model, module)
+        seen.run(inputs)
+        return _rebuild(seen, _own_output(model, inputs, seen.output_module))
+    except _Unfollowable as reason:
+        raise ValueError(
+            f"cannot follow {name} of {type(model).__name__}: {reason}. "
+            "`headwise survey` can still show its weights"
+        ) from None
+
+
+class _Observer:
+    """Records the first call of one attention module, and the linear modules around it."""
+
+    def __init__(self, model: Any, module: Any) -> None:
+        self.model, self.module = model, module
+        self.names = {child: name.rpartition(".")[2] for name, child in module.named_modules()}
+        self.products: dict[str, _Product] = {}  # those before attention, by name
+        self.angles: Any = None
+        self.heads: list[np.ndarray] = []  # q, k and v as attention got them
+        self.options: dict[str, Any] = {}
+        self.joined: Any = None
+        self.output_module: Any = None
+
+    def run(self, inputs: dict[str, Any]) -> None:
+        with evaluating(self.model), intercept([self.module], self._attend), ExitStack() as hooks:
+            hooks.enter_context(
+                self.module.register_forward_pre_hook(self._enter, with_kwargs=True)
+            )
+            for linear in self.model.modules():
+                if isinstance(linear, torch.nn.Linear | Conv1D):
+                    hooks.enter_context(linear.register_forward_pre_hook(self._project))
+            self.model(**inputs)
+        if not self.heads:
+            raise _Unfollowable("a text does not pass through it")
+        if self.output_module is None:
+            raise _Unfollowable("its joined heads do not go straight into a linear projection")
+
+    def _enter(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for given in *args, kwargs.get("position_embeddings"):
+            if isinstance(given, tuple) and len(given) == 2 and all(map(is_tensor, given)):
+                self.angles = self.angles or [_host(x).reshape(x.shape[-2:]) for x in given]
+
+    def _project(self, linear: Any, args: tuple[Any, ...]) -> None:
+        if not self.heads and linear in self.names:
+            self.products[self.names[linear]] = _product(linear, args[0][0])
+        elif self.heads and self.output_module is None and torch.equal(args[0], self.joined):
+            self.output_module = linear
+
+    def _attend(self, proceed: Any, _: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
+        out = proceed(q, k, v, **options)
+        if not self.heads:
+            self.heads, self.joined = [_host(x[0]) for x in (q, k, v)], merge_heads(out)
+            self.options = {n: _host(x) if _is_floats(x) else x for n, x in options.items()}
+        return out
+
+
+def _own_output(model: Any, inputs: dict[str, Any], output_module: Any) -> np.ndarray:
+    """A second pass, on the model's own attention code, with none of headwise in it."""
+    outputs: list[np.ndarray] = []
+    model.set_attn_implementation("eager")
+
+    def keep(_: Any, __: Any, output: Any) -> None:
+        outputs.append(_host(output[0]))
+
+    with torch.no_grad(), output_module.register_forward_hook(keep):
+        model(**inputs)
+    return outputs[0]
+
+
+def _rebuild(seen: _Observer, output: np.ndarray) -> Parts:
+    given_q, given_k, given_v = seen.heads
+    fitting = [(q, k, v) for q, k, v in _readings(seen) if v.gives(given_v)]
+    if not fitting:
+        raise _Unfollowable("its values do not come from one linear projection of its input")
+
+    (q, k, v), options = fitting[0], dict(seen.options)
+    own_q, own_k = q.heads(len(given_q)), k.heads(len(given_k))
+    if own_q.shape != given_q.shape or own_k.shape != given_k.shape:
+        raise _Unfollowable("its queries or keys are not one linear projection of its input")
+    for adjustments in _adjustments(seen, own_q.shape):
+        new_q, new_k = own_q, own_k
+        for change in adjustments:
+            new_q, new_k = change.q(new_q), change.k(new_k)
+        # Some models scale the queries, not the scores, which comes to the same.
+        factor = np.vdot(given_q, new_q) / (np.vdot(new_q, new_q) or 1)
+        factor = 1.0 if _same(new_q, given_q) else factor
+        if _same(new_q * factor, given_q) and _same(new_k, given_k):
+            break
+    else:
+        raise _Unfollowable(
+            "it changes its queries or keys in a way other than a norm of each head or a rotary "
+            "embedding that is handed to it"
+        )
+    if factor != 1:
+        options["scale"] = float(factor * (options.get("scale") or given_q.shape[-1] ** -0.5))
+    if options.get("bias") is not None and not options["bias"].any():  # T5's cross-attention
+        del options["bias"]
+
+    o = _product(seen.output_module, seen.joined[0])
+    p = Projections(q.w, k.w, v.w, o.w, len(given_q), b_q=q.b, b_k=k.b, b_v=v.b, b_o=o.b)
+    context = None if np.array_equal(q.x, k.x) else k.x
+    return Parts(q.x, context, p, adjustments, options, output)
+
+
+def _readings(seen: _Observer) -> Iterator[list[_Product]]:
+    """The ways in which the module's linear products could be q, k and v."""
+    separate = [
+        next((seen.products[name] for name in names if name in seen.products), None)
+        for names in _SEPARATE.values()
+    ]
+    if found := all(separate):
+        yield [product for product in separate if product]
+    widths = [len(heads) * heads.shape[-1] for heads in seen.heads]
+    for fused in [] if found else seen.products.values():
+        columns = np.arange(fused.w.shape[1])
+        if len(columns) == sum(widths):
+            yield [fused.columns(part) for part in np.split(columns, np.cumsum(widths)[:2])]
+        if len(columns) == 3 * widths[0]:  # q, k and v of head 0, then those of head 1...
+            by_head = columns.reshape(len(seen.heads[0]), 3, -1)
+            yield [fused.columns(by_head[:, part].ravel()) for part in range(3)]
+
+
+def _adjustments(seen: _Observer, shape: tuple[int, ...]) -> Iterator[tuple[Adjustment, ...]]:
+    """What the module might do to its split queries and keys."""
+    norms = [getattr(seen.module, name, None) for name in ("q_norm", "k_norm")]
+    normed: tuple[Adjustment, ...] = ()
+    if all(getattr(getattr(norm, "weight", None), "shape", None) == shape[-1:] for norm in norms):
+        normed = (Adjustment("normed", *map(_applying, norms)),)
+    # A lone token is turned by an angle of 0, and should still be shown its rotation.
+    for rotation in _rotations(shape, *seen.angles) if seen.angles else ():
+        yield (*normed, Adjustment("rotated", rotation, rotation))
+    yield normed
+
+
+def _rotations(shape: tuple[int, ...], cos: np.ndarray, sin: np.ndarray) -> Iterator[Rotation]:
+    """Pairs are a head's two halves, or neighbours. Only the start of a head may be turned."""
+    n, d = shape[-2:]
+    for pairs in (cos.shape[1] // 2, cos.shape[1]) if len(cos) == n else ():
+        if not 0 < 2 * pairs <= d:
+            continue
+        each = np.arange(pairs)
+        layouts = [(each, each + pairs, each), (2 * each, 2 * each + 1, each)]
+        if pairs < cos.shape[1]:
+            layouts.append((2 * each, 2 * each + 1, 2 * each))
+        for first, second, angle in layouts:
+            turn = Rotation(np.ones((n, d)), np.zeros((n, d)), np.arange(d))
+            turn.cos[:, first] = turn.cos[:, second] = cos[:, angle]
+            turn.sin[:, first], turn.sin[:, second] = -sin[:, angle], sin[:, angle]
+            turn.partner[first], turn.partner[second] = second, first
+            yield turn
+
+
+def _applying(norm: Any) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda heads: _host(norm(torch.tensor(heads, dtype=torch.float32)))
+
+
+def _product(linear: Any, x: Any) -> _Product:
+    w = linear.weight if isinstance(linear, Conv1D) else linear.weight.T
+    return _Product(_host(x), _host(w), None if linear.bias is None else _host(linear.bias))
+
+
+def _same(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    limit = MODEL_TOLERANCE / 10 * abs(theirs).max()
+    return ours.shape == theirs.shape and bool(abs(ours - theirs).max() <= limit)
+
+
+def _is_floats(x: Any) -> bool:
+    return is_tensor(x) and x.is_floating_point()
+
+
+def _host(x: Any) -> np.ndarray:
+    return np.array(to_numpy(x), np.float64)

@@ -1,0 +1,134 @@
+"""A text run through a pretrained model, to find what one of its attention layers was given."""
+
+from typing import Any
+
+import numpy as np
+
+from headwise.core.errors import needs_extra
+from headwise.tutorial.steps.layer_inputs import Origin, Setting, Tokens, refuse_too_large
+from headwise.tutorial.steps.untrained import padding_to
+
+with needs_extra("models"):
+    import torch
+
+    from headwise.compat.acceleration import accelerated, attention_modules
+    from headwise.heads import pretrained, prompts
+    from headwise.heads.recorder import find_layer, watch
+    from headwise.tutorial.steps.extraction import dissect
+
+__all__ = ["setting"]
+
+
+def setting(
+    name: str,
+    layer: str | None,
+    given: str | list[int],
+    context: str | None = None,
+    pad_to: int | None = None,
+) -> Setting:
+    """An encoder-decoder encodes `context` and decodes `given`; with no context, it encodes
+    `given` and decodes its own reply. `layer` is an index or a module's name.
+    """
+    model = pretrained.load_model(name)
+    if model.main_input_name != "input_ids":
+        raise ValueError(
+            f"explain follows a text, and {type(model).__name__} takes {model.main_input_name}; "
+            "`headwise survey` takes images too"
+        )
+    with accelerated(model):  # refuses a model whose attention cannot be reached
+        modules = attention_modules(model)
+    names = list(modules)
+    if layer is not None:
+        index = find_layer(names, int(layer) if layer.removeprefix("-").isdecimal() else layer)
+    tokenizer = pretrained.load_tokenizer(name)
+    inputs, padding = _inputs(model, tokenizer, given, context, pad_to)
+
+    notes, crossing = [], _cross_layers(model, inputs)
+    if layer is None:
+        index = crossing[0] if context is not None and crossing else 0
+    notes.append(f"The weights are those of {names[index]}. Layers run from 0 to {len(names) - 1}.")
+    if crossing:
+        fed = "the context, and the decoder the text"
+        if context is None:
+            fed = "the text, and the decoder the model's own reply"
+        listed = ", ".join(map(str, crossing))
+        notes.append(f"The encoder reads {fed}. The cross-attention layers are {listed}.")
+
+    parts = dissect(model, inputs, names[index], modules[names[index]])
+
+    def side(vectors: np.ndarray, decoder: bool) -> Tokens:
+        ids = inputs["decoder_input_ids" if decoder else "input_ids"][0].tolist()
+        if len(ids) != len(vectors):
+            raise ValueError(
+                f"cannot follow {names[index]}: it gets {len(vectors)} rows for {len(ids)} tokens"
+            )
+        return Tokens(vectors, _words(tokenizer, ids), ids, 0 if decoder else padding)
+
+    in_decoder = bool(crossing) and modules[names[index]] not in set(model.get_encoder().modules())
+    table = tuple(model.get_input_embeddings().weight.shape)
+    return Setting(
+        side(parts.x, in_decoder),
+        parts.p,
+        None if parts.context is None else side(parts.context, False),
+        parts.options,
+        parts.adjustments,
+        Origin(name, index, names[index], table, parts.output),
+        tuple(notes),
+    )
+
+
+def _inputs(
+    model: Any, tokenizer: Any, given: str | list[int], context: str | None, pad_to: int | None
+) -> tuple[dict[str, Any], int]:
+    """The model's arguments, and how much padding its input_ids end in."""
+    two_sided = model.config.is_encoder_decoder
+    if context is not None and not two_sided:
+        raise ValueError(
+            f"{type(model).__name__} has no cross-attention, so it cannot take --context; "
+            "an encoder-decoder such as google-t5/t5-small can"
+        )
+    if isinstance(given, str):
+        texts = (given,) if context is None else (context, given)
+        _refuse_too_long(model, max(len(tokenizer(t, verbose=False)["input_ids"]) for t in texts))
+        inputs = dict(prompts.from_text(model, tokenizer, *texts).inputs)
+    elif two_sided:
+        raise ValueError(f"{type(model).__name__} reads two sequences; give it a text, not --ids")
+    else:
+        rows = len(model.get_input_embeddings().weight)
+        if max(given) >= rows:
+            raise ValueError(f"there is no id {max(given)}; the model has ids 0 to {rows - 1}")
+        inputs = {"input_ids": torch.tensor([given])}
+
+    n = inputs["input_ids"].shape[1]
+    padding = padding_to(pad_to, n)
+    _refuse_too_long(model, n + padding)
+    if padding:
+        filler = next(
+            i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None
+        )
+        inputs["attention_mask"] = (torch.arange(n + padding) < n).long()[None]
+        inputs["input_ids"] = torch.nn.functional.pad(
+            inputs["input_ids"], (0, padding), value=filler
+        )
+    return inputs | prompts.frugal(model, use_cache=False, logits_to_keep=1), padding
+
+
+def _refuse_too_long(model: Any, n: int) -> None:
+    pretrained.check_length(model, n)
+    config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+    heads, width = (getattr(config, size, 1) for size in ("num_attention_heads", "hidden_size"))
+    refuse_too_large((), heads, n, n, width)
+
+
+def _cross_layers(model: Any, inputs: dict[str, Any]) -> list[int]:
+    kinds: dict[int, str] = {}
+    if model.config.is_encoder_decoder:
+        watch(model, inputs, lambda seen: kinds.update({seen.index: seen.kind}))
+    return sorted(index for index, kind in kinds.items() if kind == "cross")
+
+
+def _words(tokenizer: Any, ids: list[int]) -> list[str]:
+    """Each token as text, or as the tokenizer's own piece where it is only part of a character."""
+    texts = (tokenizer.decode([i]) for i in ids)
+    pieces = zip(texts, tokenizer.convert_ids_to_tokens(ids), strict=True)
+    return [text if text and "\ufffd" not in text else str(piece) for text, piece in pieces]

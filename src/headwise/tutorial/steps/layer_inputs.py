@@ -1,0 +1,95 @@
+"""What a trace is computed from: the tokens, the layer's weights and its options."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headwise.core.errors import DENSE_LIMIT, check_dense
+from headwise.layer import Projections
+
+
+class Tokens(NamedTuple):
+    """One side's vectors, and what they stand for where that is known."""
+
+    vectors: np.ndarray  # (..., n, width), float64
+    words: Sequence[str] | None = None
+    ids: Sequence[int] | None = None
+    padding: int = 0  # how many of the last are padding
+
+    @property
+    def n(self) -> int:
+        return self.vectors.shape[-2]
+
+    @property
+    def labels(self) -> list[str]:
+        if self.words is not None:
+            return [word.strip() or repr(word) for word in self.words]
+        real = range(self.n) if self.ids is None else self.ids
+        return [*map(str, real[: self.n - self.padding]), *["<pad>"] * self.padding]
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """A rotary embedding, which turns each element of a head together with a partner."""
+
+    cos: np.ndarray  # (n, d_k)
+    sin: np.ndarray  # (n, d_k), negated for the first of each pair
+    partner: np.ndarray  # (d_k,)
+
+    def __call__(self, heads: np.ndarray) -> np.ndarray:
+        return heads * self.cos + heads[..., self.partner] * self.sin
+
+
+class Adjustment(NamedTuple):
+    """Something that a model does to the split queries and keys before it compares them."""
+
+    name: str  # "normed" or "rotated"
+    q: Callable[[np.ndarray], np.ndarray]
+    k: Callable[[np.ndarray], np.ndarray]
+
+
+class Origin(NamedTuple):
+    """The pretrained layer that a setting was read from."""
+
+    model: str
+    layer: int
+    module: str
+    table: tuple[int, ...]  # the shape of the embedding table
+    output: np.ndarray  # what the model's own layer gave
+
+
+@dataclass(frozen=True)
+class Setting:
+    x: Tokens
+    p: Projections  # float64 NumPy arrays
+    context: Tokens | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # those of `attention`
+    adjustments: tuple[Adjustment, ...] = ()
+    origin: Origin | None = None
+    notes: tuple[str, ...] = ()  # what a reader should know first
+
+    @property
+    def source(self) -> Tokens:
+        """What the keys and values are made from."""
+        return self.x if self.context is None else self.context
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        return self.x.vectors.shape[:-2]
+
+
+def refuse_too_large(
+    lead: Sequence[int], heads: int, n_q: int, n_k: int, width: int, limit: int = DENSE_LIMIT
+) -> None:
+    """Called before anything is allocated. `width` is that of the widest step."""
+    mend = (
+        "A trace keeps every step; choose fewer tokens or smaller sizes. For long inputs, "
+        "use `headwise survey` or headwise.summarize."
+    )
+    copies = 12  # the steps of each kind, and the reference's temporaries
+    check_dense("a trace with scores", (*lead, heads, n_q, n_k), 8 * copies, limit, mend)
+    rows = math.prod(lead) * max(n_q, n_k)
+    check_dense("a trace with vectors", (rows, width), 8 * copies, limit, mend)

@@ -1,0 +1,116 @@
+"""Inputs and weights made from a seed, so that a trace needs no download."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headwise import masks
+from headwise.core.errors import DENSE_LIMIT, check_dense
+from headwise.layer import Projections, projection_shapes
+from headwise.tutorial.steps.layer_inputs import Setting, Tokens, refuse_too_large
+
+# 5 tokens, width 6, 2 heads of size 3: no two axes share a size, and both heads fit in 80 columns.
+TEXT = "the cat chased a mouse"
+HEADS = 2
+PAD_ID = 0
+NOTE = (
+    "The weights are untrained (random, seed {seed}): the arithmetic is real, but the pattern of "
+    "attention means nothing."
+)
+
+
+class Sizes(NamedTuple):
+    """The arguments of `Projections.random`, any of which may be left to its default."""
+
+    d_model: int | None = None
+    n_heads: int | None = None
+    d_head: int | None = None
+    d_value: int | None = None
+    n_kv_heads: int | None = None
+    d_context: int | None = None
+    d_out: int | None = None
+
+    def settled(self) -> tuple[Any, ...]:
+        kv_heads = self.n_kv_heads or 1
+        heads = self.n_heads or (max(kv_heads, HEADS) if self.d_model else kv_heads * HEADS)
+        d_model = self.d_model or heads * (self.d_head or (4 if heads == 3 else 3))
+        return d_model, heads, *self[2:]
+
+
+def words_of(name: str, text: str) -> list[str]:
+    words = text.split()
+    if not words:
+        raise ValueError(f'{name} is empty; give some words, such as "{TEXT}"')
+    if any("\ud800" <= character <= "\udfff" for character in text):  # bytes Python cannot decode
+        raise ValueError(f"{name} holds bytes that are not in this locale's encoding; use UTF-8")
+    return words
+
+
+def vocabulary(*texts: Sequence[str]) -> dict[str, int]:
+    """Words are numbered alphabetically, so that an id is not mistaken for a position."""
+    words = sorted({word for text in texts for word in text})
+    return {word: PAD_ID + 1 + index for index, word in enumerate(words)}
+
+
+def embed(
+    ids: Sequence[int], width: int, seed: int, words: Sequence[str] | None = None, padding: int = 0
+) -> Tokens:
+    """Rows of an endless random table. Each is drawn from its id, so only those read exist."""
+    ids = [*ids, *[PAD_ID] * padding]
+    rows = {i: np.random.default_rng([seed, 1, i]).standard_normal(width) for i in set(ids)}
+    padded = None if words is None else [*words, *["<pad>"] * padding]
+    return Tokens(np.stack([rows[i] for i in ids]), padded, ids, padding)
+
+
+def padding_to(length: int | None, n: int) -> int:
+    if length is not None and length < n:
+        raise ValueError(f"cannot pad {n} tokens to {length}; give --pad-to {n} or more")
+    return 0 if length is None else length - n
+
+
+def setting(
+    given: str | list[int] | tuple[int, ...],
+    sizes: Sizes,
+    *,
+    context: str | None = None,
+    pad_to: int | None = None,
+    causal: bool = False,
+    seed: int = 0,
+) -> Setting:
+    """From a text, a list of ids, or a tuple ([batch,] tokens) that asks for random vectors."""
+    words = words_of("the text", given) if isinstance(given, str) else None
+    context_words = [] if context is None else words_of("the context", context)
+    *lead, n = given if isinstance(given, tuple) else (len(words or given),)
+    padding = padding_to(pad_to, n)
+
+    shapes = projection_shapes(*sizes.settled())
+    mend = "Choose smaller sizes."
+    for part, shape in zip("qkvo", shapes, strict=True):
+        check_dense(f"four matrices like W_{part}", shape, 8 * 4, DENSE_LIMIT, mend)
+    d_model, heads = sizes.settled()[:2]
+    n_k = len(context_words) or n + padding
+    refuse_too_large(lead, heads, n + padding, n_k, max(map(max, shapes)))
+
+    known = vocabulary(words or [], context_words)
+    if isinstance(given, tuple):
+        real = np.random.default_rng([seed, 2]).standard_normal((*lead, n, d_model))
+        vectors = np.concatenate([real, np.zeros((*lead, padding, d_model))], -2)
+        x = Tokens(vectors, padding=padding)
+    else:
+        ids = given if isinstance(given, list) else [known[word] for word in words or ()]
+        x = embed(ids, d_model, seed, words, padding)
+
+    source = None
+    if context_words:
+        source = embed([known[word] for word in context_words], d_model, seed, context_words)
+        source = source._replace(vectors=np.broadcast_to(source.vectors, (*lead, n_k, d_model)))
+
+    options: dict[str, Any] = {}
+    if causal:  # the last real query stands on the last real key, however much padding follows
+        options = {"mask": masks.causal(), "offset": (len(context_words) or n) - n}
+    if padding and source is None:
+        unpadded = masks.lengths([n])
+        options["mask"] = options["mask"] & unpadded if causal else unpadded
+    p = Projections.random(*sizes.settled(), seed=seed)  # type: ignore[misc]
+    return Setting(x, p, source, options, notes=(NOTE.format(seed=seed),))

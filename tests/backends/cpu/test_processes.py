@@ -1,0 +1,148 @@
+"""What only a process of its own can show: start-up, forks, the disk cache and memory."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import headwise
+from headwise.backends.cpu.jit import disk_cache
+
+CALL = """
+import numpy as np, headwise
+x = np.random.default_rng(0).standard_normal((4, 300, 16), np.float32)
+def check():
+    exact = headwise.attention(x, x, x, backend="reference")
+    assert abs(headwise.attention(x, x, x) - exact).max() < 1e-5
+"""
+# The smallest kernel, for tests that need an empty cache.
+LOAD = "from headwise.cpu import store; assert disk_cache.kernel('merge', False).address"
+
+
+def start(*code, **variables):
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    command = [sys.executable, "-c", "\n".join(map(textwrap.dedent, code))]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True)
+
+
+def finish(process):
+    out, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return out, errors
+
+
+def run(*code, **variables):
+    return finish(start(*code, **variables))
+
+
+def test_importing_loads_nothing_heavy():
+    out, _ = run("import headwise, sys; print(*sys.modules)")
+    assert not {"torch", "transformers", "triton", "numba"} & set(out.split())
+
+
+def test_a_missing_extra_is_named():
+    out, _ = run("""
+        import sys, headwise
+        sys.modules["torch"] = None
+        for name in "nn", "distributed", "survey", "accelerate":
+            try:
+                getattr(headwise, name)
+            except ModuleNotFoundError as error:
+                print(error)
+    """)
+    assert out.count("headwise[") == 4
+
+
+def test_torchs_thread_count_is_followed_and_left_alone():
+    checks = """
+        import multiprocessing, torch
+        from headwise.backends.cpu import threads
+        for count in 3, 1, 2:
+            torch.set_num_threads(count)
+            check()
+            assert threads.available() == torch.get_num_threads() == count
+        assert multiprocessing.get_start_method(allow_none=True) is None
+    """
+    run(CALL, checks, NUMBA_NUM_THREADS=4)
+
+
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_threads_and_a_forked_child(layer):
+    checks = """
+        import os
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: check(), range(16)))
+        child = os.fork()
+        check()
+        if not child:
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run(CALL, checks, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2)
+
+
+def test_two_cold_processes_then_a_warm_one_then_a_damaged_file(tmp_path):
+    for process in [start(LOAD, NUMBA_CACHE_DIR=tmp_path) for _ in range(2)]:
+        finish(process)
+    (stored,) = (tmp_path / "headwise").iterdir()
+    assert run(LOAD, NUMBA_CACHE_DIR=tmp_path) == ("", "")
+    good = stored.read_bytes()
+    for damaged in good[:100], good[:500] + bytes([good[500] ^ 1]) + good[501:]:
+        stored.write_bytes(damaged)
+        assert run(LOAD, NUMBA_CACHE_DIR=tmp_path)[1].count("compiling") == 1
+        assert stored.read_bytes() != damaged
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert "NUMBA_CACHE_DIR" in run(LOAD, NUMBA_CACHE_DIR=tmp_path / "file")[1]
+
+
+def test_the_install_is_never_written_to_and_an_edit_recompiles(tmp_path):
+    install = shutil.copytree(Path(headwise.__file__).parent, tmp_path / "site" / "headwise")
+    variables = {"NUMBA_CACHE_DIR": tmp_path, "PYTHONDONTWRITEBYTECODE": 1}
+    files = set(install.rglob("*"))
+    run(LOAD, PYTHONPATH=install.parent, **variables)
+    with (install / "cpu" / "kernels" / "simd.py").open("a") as source:
+        source.write("# edited\n")
+    assert "compiling" in run(LOAD, PYTHONPATH=install.parent, **variables)[1]
+    assert set(install.rglob("*")) == files
+
+
+def test_a_cpu_without_avx_or_float16_instructions():
+    checks = """
+        check()
+        v = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(64, 1, 1024)
+        zeros = np.zeros((64, 20, 1), np.float16)
+        np.testing.assert_array_equal(headwise.attention(zeros, zeros[:, :1], v)[:, :1], v)
+    """
+    run(CALL, checks, NUMBA_CPU_NAME="generic")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
+def test_memory_is_linear_in_the_tokens():
+    measure = """
+        import resource
+        check()
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        x, before = np.ones((40_000, 8), np.float32), peak()
+        headwise.attention(x, x, x, mask=headwise.masks.causal() | headwise.masks.prefix(4))
+        print(peak() - before)
+    """
+    assert int(run(CALL, measure)[0]) < 20 * 2**20  # one bit for each score would be 200 MB
+
+
+def test_doctor():
+    out, _ = run("from headwise.cli import app; app(['doctor', '--json'])")
+    report = json.loads(out)
+    assert report["ok"] and len(report["checks"]) == 4
+    assert report["cache"] == str(disk_cache.folder())
+    out, _ = run("from headwise.cli import app; app(['doctor'])")
+    assert report["instruction_set"] in out and "Every kernel agrees" in out

@@ -1,0 +1,230 @@
+"""`headwise survey`, on small models in folders."""
+
+import csv
+import json
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from heads import tiny
+from PIL import Image
+from typer.testing import CliRunner
+
+import headwise
+from headwise.cli import app
+from headwise.heads import passages, pretrained
+
+STORY = "Ships come in. Ships go out!\n\nThe tide waits"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    for kind in "gpt2", "bert", "t5", "vit", "roberta", "whisper":
+        tiny.build(kind).save_pretrained(root / kind)
+        if kind != "vit":
+            tiny.tokenizer(specials=kind != "gpt2").save_pretrained(root / kind)
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+    (root / "vit/preprocessor_config.json").write_text(json.dumps(processor))
+    return root
+
+
+@pytest.fixture
+def run(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda kind, *rest: CliRunner().invoke(app, ["survey", str(saved / kind), *rest])
+
+
+def report(result):
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def test_the_table_json_and_csv_hold_the_same_scores(run):
+    found = report(run("gpt2", STORY, "--json", "--csv", "heads.csv", "--html", "heads.html"))
+    ids = tiny.tokenizer()(STORY, return_tensors="pt").input_ids
+    expected = headwise.survey(tiny.build("gpt2"), input_ids=ids).layers[1].scores["induction"][2]
+    assert found["format"] == 1
+    assert found["heads"][6]["induction"] == pytest.approx(float(expected), abs=1e-6)
+    rows = list(csv.DictReader(Path("heads.csv").read_text().splitlines()))
+    assert float(rows[6]["induction"]) == found["heads"][6]["induction"]
+    assert Path("heads.html").read_text().startswith("<!doctype html>")
+    line = next(x for x in run("gpt2", STORY).stdout.splitlines() if x.startswith(" 1.2"))
+    assert line.split()[5] == f"{expected:.3f}"
+
+
+def test_sorting_and_choosing(run):
+    heads = report(run("t5", "--json", "--layers", "1-2", "--sort", "distance"))["heads"]
+    distances = [head["distance"] for head in heads]
+    assert distances == [*sorted(distances[:4], reverse=True), None, None, None, None]
+    assert len(report(run("bert", "--json", "--top", "3"))["heads"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("heading", "field"), [("prev", "previous_token"), ("loss", "loss_change")]
+)
+def test_sort_takes_the_tables_headings(run, heading, field):
+    heads = report(run("gpt2", STORY, "--json", "--ablate", "--sort", heading))["heads"]
+    assert heads == sorted(heads, key=lambda head: -head[field])
+
+
+@pytest.mark.parametrize("mode", ["zero", "mean"])
+@torch.no_grad()
+def test_ablate_ranks_heads_by_the_change_in_loss(run, mode):
+    result = run("gpt2", STORY, "--ablate", "--mode", mode, "--json")
+    found, model = report(result), tiny.build("gpt2")
+    changes = [head["loss_change"] for head in found["heads"]]
+    assert changes == sorted(changes, reverse=True)
+    assert "8/8" in result.stderr
+    ids, first = tiny.tokenizer()(STORY, return_tensors="pt").input_ids, found["heads"][0]
+    assert found["loss"] == pytest.approx(float(model(ids, labels=ids).loss), abs=1e-4)
+    reference = {"input_ids": ids} if mode == "mean" else None
+    with headwise.ablate(model, [(first["layer"], first["head"])], mode, reference):
+        without = float(model(ids, labels=ids).loss)
+    assert changes[0] == pytest.approx(without - found["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("arguments", [("bert", STORY), ("bert",), ("t5", STORY), ("t5",)])
+def test_other_kinds_of_language_model_have_a_loss_too(run, arguments):
+    found = report(run(*arguments, "--ablate", "--json"))
+    assert found["loss"] > 0
+    assert found["heads"][0]["loss_change"] > found["heads"][-1]["loss_change"]
+
+
+@torch.no_grad()
+def test_an_answer_is_produced_by_the_rows_before_its_tokens(run):
+    found = report(run("gpt2", STORY, "--answer", "no", "--json"))["passages"]
+    assert sorted(STORY[x["start"] : x["end"]] for x in found) == sorted(x["text"] for x in found)
+    assert {x["text"] for x in found} == {"Ships come in.", "Ships go out!", "The tide waits"}
+    model, ids = tiny.build("gpt2"), tiny.tokenizer()(f"{STORY} no", return_tensors="pt").input_ids
+    dense = torch.cat(model(ids, output_attentions=True).attentions, 1)[0]
+    received = dense[:, len(STORY) - 1 : -1].mean(1)
+    votes = torch.cat([layer.scores["induction"] for layer in headwise.survey(model).layers])
+    for passage in found:
+        weights = received[:, max(passage["start"], 1) : passage["end"]].sum(1)
+        assert passage["weight"] == pytest.approx(float(weights @ votes / votes.sum()), abs=1e-5)
+        layer, head = divmod(int((weights * votes).argmax()), 4)
+        assert passage["heads"][0]["id"] == f"{layer}.{head}"
+
+
+@torch.no_grad()
+def test_an_encoder_decoder_answers_through_cross_attention(run):
+    best = report(run("t5", STORY, "--answer", "no", "--json"))["passages"][0]
+    ids, labels = (tiny.tokenizer(True)(x, return_tensors="pt").input_ids for x in (STORY, "no"))
+    dense = tiny.build("t5")(ids, labels=labels, output_attentions=True).cross_attentions[0][0]
+    expected = dense[:, 1:3, best["start"] + 1 : best["end"] + 1].sum(-1).mean()
+    assert best["weight"] == pytest.approx(float(expected), abs=1e-5)
+
+
+def test_a_real_model_finds_the_passage_that_it_copied_from():
+    text = "It rains. The ferry is called Marigold Star. Dogs may come.\nWhat is it called?"
+    arguments = ["survey", "distilbert/distilgpt2", text, "--answer", "Marigold Star", "--json"]
+    best = report(CliRunner().invoke(app, arguments))["passages"][0]
+    assert best["text"] == "The ferry is called Marigold Star."
+
+
+def test_passages_end_at_sentences_and_lines():
+    text = 'Pi is 3.14. "Is it?" Yes  \n\n 好。是'
+    parts = [text[start:end] for start, end in passages.split(text)]
+    assert parts == ["Pi is 3.14.", '"Is it?"', "Yes", "好。", "是"]
+
+
+def test_text_stays_text(run):
+    result = run("gpt2", "=1+1\n[red]x[/red]\n\x1b[31m", "--answer", "2", "--csv", "out.csv")
+    assert "[red]x[/red]" in result.stdout
+    assert "\\x1b[31m" in result.stdout and "\x1b" not in result.stdout
+    assert "'=1+1" in [
+        row["text"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())
+    ]
+
+
+def test_a_file_saved_on_windows_gives_the_same_result(run):
+    Path("story.txt").write_bytes(STORY.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert report(run("gpt2", "--file", "story.txt", "--json")) == report(
+        run("gpt2", STORY, "--json")
+    )
+
+
+def test_an_image_of_any_mode_and_size(run):
+    Image.new("LA", (50, 20), (90, 255)).save("grey.png")
+    heads = report(run("vit", "--image", "grey.png", "--json", "--html", "page.html"))["heads"]
+    assert heads[0]["induction"] is None and heads[0]["entropy"] > 0
+    assert "patch 3,3" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gpt2", "x" * 601], "601 tokens, but the model has 600 positions"),
+        (["gpt2", "x" * 599, "--answer", "y"], "601 tokens"),
+        (["t5", "x" * 12_000], "Shorten the text"),
+        (["gpt2", "--file", "missing.txt"], "missing.txt: No such file"),
+        (["gpt2", "--file", "empty.txt"], "empty.txt is empty"),
+        (["gpt2", "--file", "binary"], "binary is binary or in another encoding"),
+        (["gpt2", "--file", "wide.txt"], "save it as UTF-8"),
+        (["gpt2", " "], "the text is empty"),
+        (["gpt2", "a\udcff"], "not valid UTF-8"),
+        (["gpt2", "a", "--file", "empty.txt"], "give one input"),
+        (["gpt2", "--answer", "a"], "needs the text"),
+        (["gpt2", "--json", "out.json"], "--json > out.json"),
+        (["gpt2", "--sort", "size"], "induction"),
+        (["gpt2", "--layers", "7"], "no layer 7"),
+        (["gpt2", "--html", "nowhere/page.html"], "no folder nowhere"),
+        (["gpt2", "--file", "story.txt", "--csv", "story.txt"], "given twice"),
+        (["gpt2", "a", "--ablate"], "too short"),
+        (["gpt2", "--mode", "mean"], "give --ablate too"),
+        (["gpt2", "--image", "binary"], "give it a text"),
+        (["vit", "--image", "binary"], "cannot be read as an image"),
+        (["vit", "some text"], "give it an image"),
+        (["whisper"], "input_features="),
+        (["bert", "a", "--answer", "b"], "generates text"),
+        (["roberta", "some text", "--ablate"], "no language-model head"),
+        ([".", "a"], "no config.json"),
+    ],
+)
+def test_a_mistake_gets_one_short_line(run, arguments, message):
+    files = {"empty.txt": b"\n", "binary": b"\0\1\2", "wide.txt": "a".encode("utf-16")}
+    for name, content in (files | {"story.txt": b"A story."}).items():
+        Path(name).write_bytes(content)
+    result = run(*arguments)
+    assert result.exit_code == 1 and isinstance(result.exception, SystemExit)
+    assert message in result.stderr.splitlines()[-1]
+    assert not result.stdout
+
+
+def test_a_port_in_use_is_refused_before_the_model_is_loaded(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = run("gpt2", "--serve", "--port", str(taken.getsockname()[1]))
+    assert "choose another --port" in result.stderr and "Loading" not in result.stderr
+
+
+def test_an_interrupted_run_leaves_the_earlier_file(run, monkeypatch):
+    Path("page.html").write_text("earlier")
+
+    def half_and_stop(path, data):
+        path.write_text("half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "write_bytes", half_and_stop)
+    assert run("gpt2", "a b", "--html", "page.html").exit_code != 0
+    assert os.listdir() == ["page.html"] and Path("page.html").read_text() == "earlier"
+
+
+def test_a_models_own_code_is_never_run(tmp_path):
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(ValueError, match="never runs"):
+        pretrained.load_model(str(tmp_path))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_folder_without_a_tokenizer_or_with_broken_weights(tmp_path):
+    tiny.build("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="tokenizer"):
+        pretrained.load_tokenizer(str(tmp_path))
+    (tmp_path / "model.safetensors").write_bytes(b"half")
+    with pytest.raises(ValueError, match="cannot load a model"):
+        pretrained.load_model(str(tmp_path))
