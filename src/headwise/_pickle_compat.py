@@ -5,14 +5,18 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from headwise.core import problem
+from headwise.core.options import Options
+from headwise.core.sizes import Sizes as Sizes
+
 # Each old module, and the one that now has its classes. "Old=New" marks a class's new name.
 _MOVED = {
     "models": "",
-    "models.calls": "heads.capture Call",
+    "models.calls": "heads.capture Call=Capture",
     "models.layers": "heads.layers Layer Layers",
     "models.sources": "heads.model_inputs Sources",
     "models.surveying": "heads.survey Survey",
-    "problem": "core.problem Problem Sizes",
+    "problem": "_pickle_compat Problem=_Format1Problem Sizes",
     "spans": "core.spans Rule Term",
     "summary": "core.summary Summary",
     "tracing": "",
@@ -23,6 +27,15 @@ _MOVED = {
     "tracing.steps": "tutorial.steps.computation Computation Computed Step",
     "tracing.trace": "tutorial.trace Trace",
 }
+
+
+class _Format1Problem:
+    """A saved trace or survey holds one, which had its options as fields of its own."""
+
+    def __new__(cls, sizes: Any, q: Any, k: Any, v: Any, terms: Any, *rest: Any) -> Any:
+        offset, scale, softcap, bias, alibi, sinks, dropout, seed, origin = rest
+        options = Options(None, offset, bias, scale, softcap or None, alibi, sinks, dropout, seed)
+        return problem.Problem(sizes, q, k, v, terms, options, origin)
 
 
 class _MovedModule(ModuleType):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from headwise.core import arrays
+from headwise.core import arrays, tracing
 from headwise.core.arrays import Array, is_tensor
 from headwise.core.errors import ShapeError
 
@@ -31,7 +31,9 @@ class Contents(NamedTuple):
         self, k: Array, v: Array, layer: Any = None, contexts: tuple[Array, ...] = ()
     ) -> "Contents":
         if not _alike(k, v):
-            raise TypeError(f"k is {_kind(k)} but v is {_kind(v)}; give one type and device")
+            raise TypeError(
+                f"k and v must have the same dtype and device, got {_kind(k)} and {_kind(v)}"
+            )
         if k.ndim < 2 or k.shape[:-1] != v.shape[:-1]:
             raise ShapeError(
                 f"k {tuple(k.shape)} and v {tuple(v.shape)} must both be (..., kv_heads, tokens, "
@@ -65,7 +67,7 @@ class KVCache:
         return self._contents.length
 
     def append(self, k: Array, v: Array) -> tuple[Array, Array]:
-        """Add (..., kv_heads, tokens, head size) keys and values. Gives views of all so far.
+        """Add (..., kv_heads, tokens, head size) keys and values. Returns views of all so far.
 
         This takes amortised constant time a token, unless torch records a gradient for k or v,
         compiles or transforms the call: then the cache is copied.
@@ -81,11 +83,11 @@ class KVCache:
         held = self._contents
         chosen = arrays.HOST.integers("indices", indices.cpu() if is_tensor(indices) else indices)
         if chosen.ndim != 1:
-            raise ShapeError(f"indices has shape {chosen.shape}; give a list of batch entries")
+            raise ShapeError(f"indices must be a list of batch entries, got shape {chosen.shape}")
         if held.k is None:
             return
         if held.k.ndim < 4:
-            raise ShapeError("this cache has no batch axis; give (batch, kv_heads, tokens, size)")
+            raise ShapeError("reorder needs a cache of shape (batch, kv_heads, tokens, head size)")
         batch = held.k.shape[-4]
         if len(outside := chosen[(chosen < 0) | (chosen >= batch)]):
             raise ShapeError(
@@ -125,7 +127,7 @@ class KVCache:
         return self.__copy__()
 
     def __getstate__(self) -> dict[str, Contents]:
-        """Without spare room or its layer: the first layer to use a loaded cache takes it over."""
+        """Without unused capacity or its layer: the first layer to use a loaded cache takes it over."""
         return {"_contents": self.__copy__()._contents._replace(layer=None)}
 
 
@@ -133,7 +135,7 @@ def _check_continues(name: str, new: Array, held: Array) -> None:
     if not _alike(new, held):
         raise TypeError(
             f"{name} is {_kind(new)} but the cache holds {_kind(held)}; "
-            "keep to one type, device and autocast setting, or start a new KVCache"
+            "keep the same dtype, device and autocast setting, or start a new KVCache"
         )
     if new.shape[:-2] != held.shape[:-2] or new.shape[-1] != held.shape[-1]:
         wanted = ", ".join(map(str, [*held.shape[:-2], "tokens", held.shape[-1]]))
@@ -155,7 +157,8 @@ def _kind(x: Array) -> str:
 def _written_to(buffer: Array | None, new: Array, start: int, fresh: bool) -> Array:
     """The buffer, or a larger one, with `new` from token `start` on."""
     tensor, stop = is_tensor(new), start + new.shape[-2]
-    if tensor and _is_recorded(new, buffer):
+    # What torch records, it must see without a write in place.
+    if tensor and (tracing.is_tracing() or tracing.needs_grad(new, buffer)):
         parts = [new] if buffer is None else [buffer[..., :start, :], new]
         return arrays.library(new).cat(parts, -2)
     if buffer is None or stop > buffer.shape[-2] or (tensor and _is_frozen(buffer)):
@@ -164,23 +167,11 @@ def _written_to(buffer: Array | None, new: Array, start: int, fresh: bool) -> Ar
         if buffer is not None:
             larger[..., :start, :] = buffer[..., :start, :]
         buffer = larger
-    # Backward may need earlier views for q's gradient. Fresh room is in none of them, so it is
-    # written through .data, which spares them autograd's alarm for changed inputs.
+    # Backward may need earlier views for q's gradient. Unused capacity is in none of them, so it is
+    # written through .data, which leaves their version counter unchanged.
     target: Array = buffer.data if tensor and fresh else buffer
     target[..., start:stop, :] = new
     return buffer
-
-
-def _is_recorded(new: Array, buffer: Array | None) -> bool:
-    """Whether torch follows the values, and so must see them flow without a write in place."""
-    torch = arrays.library(new)
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return True
-    if torch.autograd.forward_ad._current_level >= 0:
-        return True
-    return torch.is_grad_enabled() and (
-        new.requires_grad or getattr(buffer, "requires_grad", False)
-    )
 
 
 def _is_frozen(buffer: Array) -> bool:

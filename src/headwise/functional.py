@@ -2,17 +2,17 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from headwise import backends, reference
-from headwise.backends import cpu
-from headwise.backends.cpu import launch_cache
-from headwise.core import arrays, problem, summary
+from headwise.core import arrays, problem
 from headwise.core.arrays import Array, is_tensor
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
-from headwise.core.problem import Options, Problem
+from headwise.core.options import Options
+from headwise.core.problem import Problem
 from headwise.core.summary import Summary
 from headwise.masks import Mask
 
@@ -43,32 +43,42 @@ def attention(
 
     Args:
         q: (..., heads, n_q, d_k). Leading axes broadcast, and 2-D inputs are one head.
-        k: (..., kv_heads, n_k, d_k). Query head h reads key head h // (heads // kv_heads).
+        k: (..., kv_heads, n_k, d_k). With GQA, query head h reads KV head h // (heads // kv_heads).
         v: (..., kv_heads, n_k, d_v).
         mask: From `headwise.masks`, or a boolean array. True means visible.
-        offset: Query i stands at position i + offset. A number or one per batch entry;
-            n_k - n_q by default.
+        offset: Query i is at position i + offset. A number, or one per batch entry. The default,
+            n_k - n_q, is bottom-right causal alignment.
         bias: Added to the scores, after softcap. -inf hides a key.
         scale: 1 / sqrt(d_k) by default.
         softcap: Scores become softcap * tanh(score / softcap).
         alibi: A slope per head; adds -slope * abs(position - key).
         sinks: A logit per head that joins the softmax's denominator and has no value.
-        dropout: The share of weights to drop.
+        dropout: The probability of dropping a weight.
         seed: Fixes dropout's pattern. For tensors, None draws from torch's generator.
-        return_lse: Also return the log of the softmax's denominator, (..., heads, n_q).
+        return_lse: Also return the logsumexp of the scores, (..., heads, n_q).
         backend: "auto", "cpu", "triton", or "reference" for the float64 textbook computation.
 
     Returns:
         (..., heads, n_q, d_v), or that and the lse.
     """
-    options = Options(mask, offset, bias, scale, softcap, alibi, sinks, dropout, seed)
+    options = Options(
+        mask=mask,
+        offset=offset,
+        bias=bias,
+        scale=scale,
+        softcap=softcap,
+        alibi=alibi,
+        sinks=sinks,
+        dropout=dropout,
+        seed=seed,
+    )
     if is_tensor(q):
         from headwise import autograd
 
         q, k, v, options = autograd.prepare(q, k, v, options)
         tracked = autograd.is_tracked(q, k, v, options)
     else:
-        q, k, v = problem.take_inputs(q=q, k=k, v=v)
+        q, k, v = problem.check_inputs(q=q, k=k, v=v)
         _refuse_lost_gradients(options)
         tracked = False
 
@@ -76,14 +86,12 @@ def attention(
         out, lse = _by_reference(problem.build(q, k, v, options))
     elif tracked:
         out, lse = autograd.attention(q, k, v, options, backend)
+    elif return_lse:
+        kernels, call = backends.prepare(backend, q, k, v, options)
+        out, stats = kernels.forward(call)
+        lse = stats[..., 0] + stats[..., 1]
     else:
-        kernels, space = backends.choose(backend, q)
-        if kernels is cpu and not return_lse:
-            out, lse = launch_cache.attention(q, k, v, options), None
-        else:
-            call = problem.build(q, k, v, options, space)
-            out, stats = kernels.forward(call, with_stats=return_lse)
-            lse = None if stats is None else stats[..., 0] + stats[..., 1]
+        out, lse = backends.choose(backend, q)[0].attention(q, k, v, options), None
 
     if q.ndim == k.ndim == v.ndim == 2:
         out, lse = out[0], lse if lse is None else lse[0]
@@ -93,7 +101,7 @@ def attention(
 def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
     """Join `(out, lse)` pairs over disjoint sets of keys into the pair for all the keys.
 
-    Give `sinks` to one part only. An lse is one float, so beside a huge bias such as -1e9 it no
+    Pass `sinks` to one part only. An lse is one float, so beside a huge bias such as -1e9 it no
     longer tells how many keys a part had; hide keys with a mask or -inf instead.
     """
     pairs = list(parts)
@@ -104,7 +112,9 @@ def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
     first = outs[0]
     for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
         if out.dtype != first.dtype or is_tensor(lse) != is_tensor(first):
-            raise TypeError(f"part {index} differs in type from part 0's {first.dtype} output")
+            raise TypeError(
+                f"part {index} must have the same dtype and library as part 0 ({first.dtype})"
+            )
         if out.shape != first.shape or lse.shape != first.shape[:-1]:
             raise ShapeError(
                 f"part {index} has out {tuple(out.shape)} and lse {tuple(lse.shape)}; every part "
@@ -138,25 +148,13 @@ def weights(
 ) -> Array:
     """The exact weights of the queries in `rows`: (..., heads, len(rows), n_k).
 
-    The options are those of `attention`. The result is in the accumulation type and carries no
+    The options are those of `attention`. The result is in the accumulation dtype and carries no
     gradient. One over `max_bytes` is refused before it is allocated.
     """
-    options = Options(mask, offset, bias, scale, softcap, alibi, sinks)
-    return _untraced(_weights)(q, k, options, rows, max_bytes)
-
-
-def _weights(q: Array, k: Array, options: Options, rows: Any, max_bytes: int) -> Array:
-    kernels, space, call, one_head = _without_values(q, k, options)
-    chosen = summary.choose_rows(rows, call.sizes.n_q, space)
-    check_dense(
-        "the weights",
-        (*call.sizes.lead, call.sizes.heads, len(chosen), call.sizes.n_k),
-        max(call.q.itemsize, 4),
-        max_bytes,
-        "Choose queries with rows=, use summarize, or raise max_bytes.",
+    options = Options(
+        mask=mask, offset=offset, bias=bias, scale=scale, softcap=softcap, alibi=alibi, sinks=sinks
     )
-    dense = kernels.weights(call, chosen)
-    return dense[0] if one_head else dense
+    return _inspect(backends.weights, q, k, options, rows=rows, max_bytes=max_bytes)
 
 
 def summarize(
@@ -186,39 +184,33 @@ def summarize(
 
     The other options are those of `attention`.
     """
-    options = Options(mask, offset, bias, scale, softcap, alibi, sinks)
-    return _untraced(_summarize)(q, k, options, rows, top_k, grid, targets, max_bytes)
+    wanted = {"rows": rows, "top_k": top_k, "grid": grid, "targets": targets}
+    options = Options(
+        mask=mask, offset=offset, bias=bias, scale=scale, softcap=softcap, alibi=alibi, sinks=sinks
+    )
+    return _inspect(backends.summarize, q, k, options, **wanted, max_bytes=max_bytes)
 
 
-def _summarize(q: Array, k: Array, options: Options, *wanted: Any) -> Summary:
-    kernels, space, call, one_head = _without_values(q, k, options)
-    request = summary.request(call.sizes, space, *wanted)
-    result = kernels.summarize(call, request)
-    if one_head:
-        return Summary(*(x if x is None else x[0] for x in vars(result).values()))
-    return result
+def _inspect(
+    compute: Callable[..., Any], q: Array, k: Array, options: Options, **wanted: Any
+) -> Any:
+    def run() -> Any:
+        queries, keys = problem.check_inputs(q=q, k=k)
+        if is_tensor(queries):
+            from headwise import autograd
 
+            queries, keys = autograd.readable("q", queries), autograd.readable("k", keys)
+        result = compute(backends.prepare("auto", queries, keys, keys, options)[1], **wanted)
+        if queries.ndim > 2 or keys.ndim > 2:
+            return result
+        return result._map(itemgetter(0)) if isinstance(result, Summary) else result[0]
 
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.compile cannot follow a call that is not a custom op into the kernels."""
-    may_trace = "torch._dynamo" in sys.modules
-    return sys.modules["torch"].compiler.disable(function) if may_trace else function
-
-
-def _without_values(
-    q: Array, k: Array, options: Options
-) -> tuple[backends.Backend, arrays.Space, Problem, bool]:
-    q, k = problem.take_inputs(q=q, k=k)
-    if is_tensor(q):
-        from headwise import autograd
-
-        q, k = autograd.readable("q", q), autograd.readable("k", k)
-    kernels, space = backends.choose("auto", q)
-    return kernels, space, problem.build(q, k, k, options, space), q.ndim == k.ndim == 2
+    # This is not a custom op, so torch.compile cannot follow it into the kernels.
+    return (sys.modules["torch"].compiler.disable(run) if "torch._dynamo" in sys.modules else run)()
 
 
 def _by_reference(call: Problem) -> tuple[Array, Array]:
-    mend = "backend='reference' writes them all out; leave backend at 'auto'."
+    mend = "backend='reference' builds the dense matrix; use backend='auto'."
     check_dense("the weights", call.sizes.scores, 8, DENSE_LIMIT, mend)
     steps = reference.attention(call)
     wide = arrays.accumulation_type(call.q)
@@ -228,4 +220,4 @@ def _by_reference(call: Problem) -> tuple[Array, Array]:
 def _refuse_lost_gradients(options: Options) -> None:
     for value in options:
         if getattr(value, "requires_grad", False):
-            raise TypeError("an option requires grad but q is not a tensor; give tensors only")
+            raise TypeError("an option requires grad, so q, k and v must be torch tensors too")

@@ -1,39 +1,40 @@
-"""The one point that a converted model's attention passes, where it can be watched or changed."""
+"""The one point where a module's attention can be observed or changed."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from headwise import functional
-from headwise.core.arrays import Array
-
-# handler(proceed, module, q, k, v, **options) -> (..., heads, n_q, d_v), where
-# proceed(q, k, v, **options) is what would have run without it.
-Handler = Callable[..., Array]
-
-_active: list[tuple[frozenset[int], Handler]] = []
+# hook(attention, module, q, k, v, **options) -> (..., heads, n_q, d_v), where
+# attention(q, k, v, **options) is what would have run without it.
+Hook = Callable[..., Any]
 
 
-def attend(module: Any, q: Array, k: Array, v: Array, **options: Any) -> Array:
-    """`headwise.attention`, on behalf of one of a model's attention modules."""
-    return route(module, functional.attention)(q, k, v, **options)
+class _Registration(NamedTuple):
+    modules: frozenset[int]
+    hook: Hook
+    thread: int | None
 
 
-def route(module: Any, run: Callable[..., Array]) -> Callable[..., Array]:
-    """`run`, wrapped in the handlers that watch `module`."""
-    for watched, handler in _active:
-        if id(module) in watched:
-            run = partial(handler, run, module)
-    return run
+_registered: list[_Registration] = []
+
+
+def wrap(module: Any, attention: Callable[..., Any]) -> Callable[..., Any]:
+    """`attention`, inside the hooks on `module`."""
+    for modules, hook, thread in tuple(_registered):
+        if id(module) in modules and (thread is None or thread == threading.get_ident()):
+            attention = partial(hook, attention, module)
+    return attention
 
 
 @contextmanager
-def intercept(modules: Iterable[Any], handler: Handler) -> Iterator[None]:
-    """Route these modules' attention through `handler`. Later handlers wrap earlier ones."""
-    entry = frozenset(map(id, modules)), handler
-    _active.append(entry)
+def register(modules: Iterable[Any], hook: Hook, *, all_threads: bool = False) -> Iterator[None]:
+    """Hook these modules' attention, on this thread by default. Later hooks wrap earlier ones."""
+    thread = None if all_threads else threading.get_ident()
+    registration = _Registration(frozenset(map(id, modules)), hook, thread)
+    _registered.append(registration)
     try:
         yield
     finally:
-        _active.remove(entry)
+        _registered.remove(registration)

@@ -1,4 +1,4 @@
-"""The multi-head layer: project, split into heads, attend, join the heads, project again."""
+"""The multi-head layer: project, split into heads, attend, merge the heads, project again."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -7,7 +7,7 @@ import numpy as np
 
 from headwise.core.arrays import Array, as_floats, cast, is_tensor, like, whole_number
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
-from headwise.core.problem import MAX_HEAD_SIZE
+from headwise.core.sizes import MAX_HEAD_SIZE
 from headwise.functional import attention
 
 
@@ -27,7 +27,7 @@ def split_heads(x: Array, n_heads: int, fold_batch: bool = False) -> Array:
 
 
 def merge_heads(x: Array, n_heads: int | None = None) -> Array:
-    """(..., h, n, d) -> (..., n, h*d). Give `n_heads` for a folded (b*h, n, d)."""
+    """(..., h, n, d) -> (..., n, h*d). Pass `n_heads` for a folded (b*h, n, d)."""
     x = _with_axes("x", x, 3, "(..., heads, tokens, head size)")
     if n_heads is not None and x.ndim == 3:
         x = x.reshape(_divide("x's first axis", len(x), n_heads), n_heads, *x.shape[1:])
@@ -61,7 +61,7 @@ def projection_shapes(
         raise ShapeError(f"n_heads ({n_heads}) must be a multiple of n_kv_heads ({n_kv_heads})")
     if max(d_head, d_value) > MAX_HEAD_SIZE:
         raise ShapeError(
-            f"a head size of {max(d_head, d_value)} is past the limit of {MAX_HEAD_SIZE}; "
+            f"a head size of {max(d_head, d_value)} exceeds the limit of {MAX_HEAD_SIZE}; "
             "use more heads, or a smaller d_head or d_value"
         )
     return [
@@ -94,7 +94,7 @@ class Projections:
         hint = "Matrices are (in, out); for torch's Linear modules use Projections.from_linear"
         if self.w_k.shape[1] % self.d_head or self.n_heads % self.n_kv_heads:
             raise ShapeError(
-                f"w_k has {self.w_k.shape[1]} columns, which do not make key heads of size "
+                f"w_k has {self.w_k.shape[1]} columns, which do not make KV heads of size "
                 f"{self.d_head} that {self.n_heads} query heads can share equally. {hint}"
             )
         _divide("w_v's second axis", self.w_v.shape[1], self.n_kv_heads)
@@ -108,14 +108,14 @@ class Projections:
     def _take(self, part: str) -> None:
         w = as_floats(f"w_{part}", getattr(self, f"w_{part}"))
         if w.ndim != 2 or 0 in w.shape:
-            raise ShapeError(f"w_{part} has shape {tuple(w.shape)}; give a matrix, (in, out)")
+            raise ShapeError(f"w_{part} must be a matrix, (in, out); got shape {tuple(w.shape)}")
         object.__setattr__(self, f"w_{part}", w)
         if (b := getattr(self, f"b_{part}")) is not None:
             b = as_floats(f"b_{part}", b)
             if b.shape != w.shape[1:]:
                 raise ShapeError(
                     f"b_{part} has shape {tuple(b.shape)} but w_{part} has {w.shape[1]} columns; "
-                    "give one number for each"
+                    "it needs one number per column"
                 )
             object.__setattr__(self, f"b_{part}", b)
 
@@ -182,7 +182,7 @@ def multi_head_attention(
 ) -> Any:
     """Self-attention over x, (..., n, d_model), or cross-attention from x to `context`.
 
-    The weights are used in x's library and type. `options` are those of `attention`.
+    The weights are used in x's library and dtype. `options` are those of `attention`.
 
     >>> multi_head_attention(np.ones((2, 10, 32)), Projections.random(32, 4)).shape
     (2, 10, 32)
@@ -223,14 +223,14 @@ def _tokens(name: str, x: Array, width: int, matrix: str) -> Array:
 def _with_axes(name: str, x: Array, least: int, layout: str) -> Array:
     x = x if is_tensor(x) else np.asarray(x)
     if x.ndim < least:
-        raise ShapeError(f"{name} has shape {tuple(x.shape)}; give {layout}")
+        raise ShapeError(f"{name} must be {layout}, got shape {tuple(x.shape)}")
     return x
 
 
-def _divide(what: str, size: int, n_heads: int, other_mend: str = "") -> int:
+def _divide(what: str, size: int, n_heads: int, other_fix: str = "") -> int:
     if size % whole_number("n_heads", n_heads, 1):
         raise ShapeError(
             f"{what} ({size}) is not divisible by the number of heads ({n_heads}); "
-            f"choose a number of heads that divides it{other_mend}"
+            f"choose a number of heads that divides it{other_fix}"
         )
     return size // n_heads

@@ -9,139 +9,15 @@ array([[1, 1, 0, 0],
        [1, 1, 1, 1]])
 """
 
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from headwise.core import arrays, errors, spans
-from headwise.core.arrays import Array
+from headwise.core import arrays, errors
+from headwise.core.mask import Mask
 from headwise.core.spans import UNBOUNDED, Rule
 
 __all__ = ["Mask", "causal", "documents", "lengths", "packed", "padding", "prefix", "window"]
-
-_MAX_TERMS = 64  # `&` of unions multiplies their terms
-
-
-class Mask:
-    """An immutable rule for which keys each query sees. Make one with this module's functions."""
-
-    __array_ufunc__ = None  # so that `array & mask` comes to __rand__
-
-    def __init__(self, rules: spans.Rules) -> None:
-        self._rules = rules
-        self._last_lowering: tuple[Any, tuple[spans.Term, ...]] | None = None
-
-    def __and__(self, other: "Mask | Array") -> "Mask":
-        theirs = _as_mask(other)._rules
-        return _combined(tuple([mine + term for mine in self._rules for term in theirs]))
-
-    def __or__(self, other: "Mask | Array") -> "Mask":
-        return _combined(self._rules + _as_mask(other)._rules)
-
-    __rand__ = __and__
-    __ror__ = __or__
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """torch.compile sends `&` and `|` with a tensor this way."""
-        if function.__name__ in ("__and__", "__rand__", "bitwise_and", "and_"):
-            return _as_mask(args[0]).__and__(args[1])
-        if function.__name__ in ("__or__", "__ror__", "bitwise_or", "or_"):
-            return _as_mask(args[0]).__or__(args[1])
-        return NotImplemented
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError("a mask has no truth value; combine masks with & and |, not `and` and `or`")
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Mask):
-            return NotImplemented
-        return self._outline() == other._outline() and all(
-            np.array_equal(arrays.to_numpy(mine), arrays.to_numpy(theirs))
-            for mine, theirs in zip(self._arrays(), other._arrays(), strict=True)
-        )
-
-    def __hash__(self) -> int:
-        return hash(self._outline())
-
-    def __repr__(self) -> str:
-        return " | ".join(" & ".join(map(_describe, term)) for term in self._rules)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Mask, (self._rules,)
-
-    def to_array(
-        self, n_q: int, n_k: int, offset: Any = None, *, max_bytes: int = errors.DENSE_LIMIT
-    ) -> np.ndarray:
-        """The mask written out: (n_q, n_k), or (batch, 1, n_q, n_k) if it has a batch axis."""
-        sizes = arrays.whole_number("n_q", n_q, 0), arrays.whole_number("n_k", n_k, 0)
-        rules = self._with_arrays(arrays.to_numpy)._rules
-        offset = offset if offset is None else arrays.to_numpy(offset)
-        leading = [_leading_axes(rule) for term in rules for rule in term]
-        leading.append((len(offset), 1) if np.ndim(offset) else ())
-        try:
-            shape = (*np.broadcast_shapes(*leading), *sizes)
-        except ValueError:
-            raise errors.ShapeError(
-                f"the parts of this mask disagree on the batch or the heads: {leading}"
-            ) from None
-        errors.check_dense("the mask", shape, 1, max_bytes, "Pass the mask itself to attention.")
-        terms = spans.lower(rules, spans.place(shape, offset, arrays.HOST), offset is not None)
-        return np.broadcast_to(spans.visible(terms, np.arange(n_k)), shape).copy()
-
-    def _outline(self) -> tuple[Any, ...]:
-        return tuple(tuple((r.kind, r.numbers, len(r.arrays)) for r in t) for t in self._rules)
-
-    def _arrays(self) -> list[Array]:
-        return [array for term in self._rules for rule in term for array in rule.arrays]
-
-    def _identity(self) -> Any:
-        """What tells this mask from others for as long as it lives.
-
-        None if it holds a caller's array, which may change.
-        """
-        identity: Any = self._rules
-        for term in self._rules:
-            for rule in term:
-                if rule.kind == "array":
-                    return None
-                if rule.arrays:
-                    identity = id(self)
-        return identity
-
-    def _snapshot(self) -> "Mask":
-        """With copies of the caller's NumPy arrays."""
-        if self._identity() is not None:
-            return self
-        return self._with_arrays(arrays.snapshot)
-
-    def _with_arrays(self, change: Callable[[Array], Array]) -> "Mask":
-        return Mask(
-            tuple(
-                tuple(rule._replace(arrays=tuple(map(change, rule.arrays))) for rule in term)
-                for term in self._rules
-            )
-        )
-
-    def _lower(self, frame: spans.Frame, offset_given: bool) -> tuple[spans.Term, ...]:
-        """Lower once for all the layers of a model, which pass the same mask at the same sizes."""
-        identity = self._identity()
-        if identity is None or type(frame.offset) is not int:
-            return spans.lower(self._rules, frame, offset_given)
-        if identity is self._rules and frame.space is arrays.HOST:
-            return _lower_numbers(self._rules, frame, offset_given)
-        key, last = (frame, offset_given), self._last_lowering
-        if last is None or last[0] != key:
-            last = self._last_lowering = key, spans.lower(self._rules, frame, offset_given)
-        return last[1]
-
-
-# A mask of numbers alone, such as causal(), is often written anew for each call.
-_lower_numbers = lru_cache(maxsize=8)(spans.lower)
 
 
 def causal() -> Mask:
@@ -178,7 +54,7 @@ def documents(ids: Any) -> Mask:
 def packed(cu_q: Any, cu_k: Any = None, causal: bool = False) -> Mask:
     """Sequences laid end to end, given by cumulative lengths such as [0, 3, 8].
 
-    `causal` puts each sequence's last query on its last key.
+    `causal` is aligned bottom-right within each sequence.
     """
     boundaries = (cu_q,) if cu_k is None else (cu_q, cu_k)
     return _single("packed", *boundaries, numbers=(1 if causal else 0,))
@@ -201,51 +77,12 @@ def _single(kind: str, *given: Any, numbers: tuple[int, ...] = ()) -> Mask:
     return Mask(((Rule(kind, numbers, copies),),))
 
 
-def _as_mask(mask: Mask | Array) -> Mask:
-    if isinstance(mask, Mask):
-        return mask
-    if mask is None or isinstance(mask, str) or callable(mask):
-        raise TypeError(f"mask must be a boolean array or one such as masks.causal(), not {mask!r}")
-    array = mask if arrays.is_tensor(mask) else np.asarray(mask)
-    return Mask(((Rule("array", (), (array,)),),))
-
-
-def _combined(rules: spans.Rules) -> Mask:
-    if len(rules) > _MAX_TERMS:
-        raise ValueError(
-            f"this mask is a union of {len(rules)} terms, over the limit of {_MAX_TERMS}; "
-            "join some of them into one boolean array"
-        )
-    return Mask(rules)
-
-
 def _reach(side: str, bound: int | None) -> int:
     if bound is None:
         return UNBOUNDED
     reach = arrays.whole_number(f"masks.window's {side}", bound)
     if reach < 0:
-        raise ValueError(f"masks.window's {side} is {reach}; for no bound, give None")
+        raise ValueError(
+            f"masks.window's {side} must not be negative, got {reach}; None means unbounded"
+        )
     return min(reach, UNBOUNDED)
-
-
-def _leading_axes(rule: Rule) -> tuple[int, ...]:
-    """The axes that a rule puts before (n_q, n_k)."""
-    if rule.kind == "array":
-        return tuple(rule.arrays[0].shape[:-2])
-    batched_rank = {"lengths": 1, "prefix": 1, "padding": 2, "documents": 2}.get(rule.kind)
-    if batched_rank and rule.arrays and rule.arrays[0].ndim == batched_rank:
-        return len(rule.arrays[0]), 1
-    return ()
-
-
-def _describe(rule: Rule) -> str:
-    if rule.kind == "window":
-        left, right = (None if reach == UNBOUNDED else reach for reach in rule.numbers)
-        return "causal()" if (left, right) == (None, 0) else f"window({left}, {right})"
-    if not rule.arrays:
-        return f"{rule.kind}({rule.numbers[0]})"
-    shown = [
-        str(x.tolist()) if x.ndim < 2 and sum(x.shape) <= 8 else f"<{tuple(x.shape)}>"
-        for x in rule.arrays
-    ]
-    return f"{rule.kind}({', '.join(shown + ['causal=True'] * sum(rule.numbers))})"

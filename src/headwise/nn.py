@@ -1,4 +1,4 @@
-"""The multi-head layer as a torch module, with a cache and a hook for rotary embeddings."""
+"""The multi-head layer as a torch module, with a cache and a hook for RoPE."""
 
 import weakref
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import Any
 from headwise import hooks
 from headwise.cache import Contents, KVCache
 from headwise.core.errors import ShapeError, needs_extra
-from headwise.core.problem import dropout_rate
+from headwise.core.options import dropout_rate
+from headwise.functional import attention
 from headwise.layer import merge_heads, projection_shapes, split_heads
 from headwise.masks import Mask
 
@@ -39,11 +40,11 @@ class MultiHeadAttention(torch.nn.Module):
         n_heads: The number of query heads.
         d_head: The size of a query or key; d_model // n_heads by default.
         d_value: The size of a value; d_head by default.
-        n_kv_heads: Fewer than n_heads gives grouped-query attention.
+        n_kv_heads: Fewer than n_heads gives grouped-query attention (GQA).
         d_context: The width of the context; d_model by default.
         d_out: The width of the output; d_model by default.
         bias: Whether the four projections add a bias.
-        dropout: The share of weights to drop in training.
+        dropout: The probability of dropping a weight, in training.
         rotary: `rotary(q, k, positions) -> (q, k)`, run on the split heads before they are cached.
     """
 
@@ -107,7 +108,7 @@ class MultiHeadAttention(torch.nn.Module):
                 k, v = held.filled()  # (b, kv_heads, n_k, d_head or d_value)
 
         options["dropout"] = options.get("dropout", self.dropout) if self.training else 0.0
-        result = hooks.attend(self, q, k, v, **options)
+        result = hooks.wrap(self, attention)(q, k, v, **options)
         z, lse = result if options.get("return_lse") else (result, None)  # (b, h, n_q, d_value)
         out = self.o_proj(merge_heads(z[0] if unbatched else z))  # (b, n_q, d_out)
         if cache is not None:
@@ -123,14 +124,16 @@ class MultiHeadAttention(torch.nn.Module):
             raise TypeError(f"cache must be a headwise.KVCache, not {type(cache).__name__}")
         held = cache._contents
         if held.layer is not None and held.layer() is not self:
-            raise ValueError("this cache belongs to another layer; give each its own KVCache()")
+            raise ValueError(
+                "this cache belongs to another layer; each layer needs its own KVCache()"
+            )
         return held
 
     def _new_heads(
         self, q: Tensor, x: Tensor, context: Tensor | None, n_cached: int, positions: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         if context is not None and n_cached:
-            raise ValueError("this cache holds x's own keys; give the context a new KVCache()")
+            raise ValueError("this cache holds x's own keys; the context needs a new KVCache()")
         if context is not None and self.rotary is not None:
             raise ValueError(
                 "rotary gives queries and keys the same positions, which a context does not "
@@ -149,7 +152,7 @@ class MultiHeadAttention(torch.nn.Module):
 
 def _refuse_other_conventions(context: Any, options: dict[str, Any]) -> None:
     if isinstance(context, Mask):
-        raise TypeError("the second argument is the context; give a mask by name, as mask=")
+        raise TypeError("the second argument is the context; pass a mask by keyword, as mask=")
     for name in options:
         if name in _TORCH_ARGUMENTS:
             raise TypeError(
@@ -183,6 +186,6 @@ def _check_same_context(context: Tensor | None, cached: tuple[Tensor, ...]) -> N
         if context.shape == known.shape and context.isclose(known, 0, 0, equal_nan=True).all():
             return
     raise ValueError(
-        "this cache holds another context; give a new one a new KVCache(), "
+        "this cache holds another context; a new context needs a new KVCache(), "
         "or leave context out to use the cached one"
     )

@@ -1,4 +1,4 @@
-"""Multi-head attention as the paper states it, in float64, with the n x n matrix written out.
+"""Multi-head attention as the paper states it, in float64, with the dense n x n matrix.
 
     Attention(Q, K, V) = softmax(Q Kᵀ / sqrt(d_k)) V
 
@@ -21,44 +21,44 @@ class Steps(NamedTuple):
     masked: Array  # (h, n_q, n_k)  after softcap, bias and ALiBi; -inf where hidden
     weights: Array  # (h, n_q, n_k)  the softmax along n_k, after dropout
     out: Array  # (h, n_q, d_v)
-    lse: Array  # (h, n_q)  the log of the softmax's denominator
+    lse: Array  # (h, n_q)  logsumexp: the log of the softmax's denominator
 
 
 @np.errstate(all="ignore")  # a NaN in the input belongs in the output, not in a warning
 def attention(problem: Problem, dtype: Any = None) -> Steps:
-    """Every step of one call. A `dtype` gives the plain computation in that type instead."""
-    xp, sizes = library(problem.q), problem.sizes
+    """Every step of one call. A `dtype` gives the plain computation in that dtype instead."""
+    xp, sizes, options = library(problem.q), problem.sizes, problem.options
     dtype = dtype or xp.float64
 
     def take(x: Array) -> Array:
         return cast(like(x, problem.q), dtype)
 
-    # Query heads share key heads in groups: head i reads key head i // group.
-    key_head = like(np.arange(sizes.heads) // sizes.group, problem.q)
+    # Grouped-query attention (GQA): query head i reads KV head i // group.
+    kv_head = like(np.arange(sizes.heads) // sizes.group, problem.q)
     Q = take(problem.q)  # (h, n_q, d_k)
-    K = take(problem.k)[..., key_head, :, :]  # (h, n_k, d_k)
-    V = take(problem.v)[..., key_head, :, :]  # (h, n_k, d_v)
+    K = take(problem.k)[..., kv_head, :, :]  # (h, n_k, d_k)
+    V = take(problem.v)[..., kv_head, :, :]  # (h, n_k, d_v)
 
-    # Padding may hold NaN, and 0 * NaN is NaN. So what takes no part is blanked first.
+    # Padding may hold NaN, and 0 * NaN is NaN. So what takes no part is zeroed first.
     visible = _visible(problem)  # (h, n_q, n_k)
     sees, seen = visible.any(-1)[..., None], visible.any(-2)[..., None]
     Q, K, V = xp.where(sees, Q, 0), xp.where(seen, K, 0), xp.where(seen, V, 0)
 
     scores = Q @ K.swapaxes(-1, -2)  # (h, n_q, n_k)
-    scaled = logits = scores * problem.scale  # (h, n_q, n_k)
-    if problem.softcap:
-        logits = problem.softcap * xp.tanh(logits / problem.softcap)
-    if problem.bias is not None:
-        logits = logits + take(problem.bias)
-    if problem.alibi is not None:
-        logits = logits - take(problem.alibi) * take(distances(problem))
+    scaled = logits = scores * options.scale  # (h, n_q, n_k)
+    if options.softcap:
+        logits = options.softcap * xp.tanh(logits / options.softcap)
+    if options.bias is not None:
+        logits = logits + take(options.bias)
+    if options.alibi is not None:
+        logits = logits - take(options.alibi) * take(distances(problem))
     masked = xp.where(visible, logits, -np.inf)  # (h, n_q, n_k)
 
-    sinks = take(np.full((1, 1), -np.inf) if problem.sinks is None else problem.sinks)  # (h, 1, 1)
+    sinks = take(np.full((1, 1), -np.inf) if options.sinks is None else options.sinks)  # (h, 1, 1)
     weights, lse = softmax(masked, sinks)  # (h, n_q, n_k), (h, n_q)
-    if problem.dropout:
-        kept = dropout.kept(problem.seed, problem.dropout, sizes.scores, problem.origin)
-        weights = weights * take(kept) * dropout.gain(problem.dropout)
+    if options.dropout:
+        kept = dropout.kept(options.seed, options.dropout, sizes.scores, problem.origin)
+        weights = weights * take(kept) * dropout.keep_scale(options.dropout)
 
     out = xp.where(sees, weights @ V, 0)  # (h, n_q, d_v)
     return Steps(scores, scaled, masked, weights, out, lse)
@@ -69,24 +69,24 @@ def softmax(logits: Array, sinks: Array) -> tuple[Array, Array]:
     xp = library(logits)
     sinks = xp.broadcast_to(sinks, (*logits.shape[:-1], 1))  # (h, n_q, 1)
     logits = xp.concatenate([logits, sinks], -1)  # (h, n_q, n_k + 1)
-    top = xp.amax(logits, -1)[..., None]  # (h, n_q, 1)  subtracted, so that exp cannot overflow
-    empty = top == -np.inf  # (h, n_q, 1)  a query that sees nothing gets weights of 0
-    top = xp.where(empty, 0, top if xp is np else top.detach())
-    powers = xp.exp(logits - top)  # (h, n_q, n_k + 1)
-    total = xp.where(empty, 1, powers.sum(-1)[..., None])  # (h, n_q, 1)
-    lse = xp.where(empty, -np.inf, top + xp.log(total))  # (h, n_q, 1)
-    return (powers / total)[..., :-1], lse[..., 0]
+    row_max = xp.amax(logits, -1)[..., None]  # (h, n_q, 1)  subtracted, so that exp cannot overflow
+    empty = row_max == -np.inf  # (h, n_q, 1)  a query that sees nothing gets weights of 0
+    row_max = xp.where(empty, 0, row_max if xp is np else row_max.detach())
+    exps = xp.exp(logits - row_max)  # (h, n_q, n_k + 1)
+    row_sum = xp.where(empty, 1, exps.sum(-1)[..., None])  # (h, n_q, 1)
+    lse = xp.where(empty, -np.inf, row_max + xp.log(row_sum))  # (h, n_q, 1)
+    return (exps / row_sum)[..., :-1], lse[..., 0]
 
 
 def distances(problem: Problem) -> np.ndarray:
     """abs(position - key): (n_q, n_k)."""
-    positions = np.arange(problem.sizes.n_q)[:, None] + problem.offset
+    positions = np.arange(problem.sizes.n_q)[:, None] + problem.options.offset
     return abs(positions - np.arange(problem.sizes.n_k))
 
 
 def _visible(problem: Problem) -> Array:
     keys = np.arange(problem.sizes.n_k)
     visible = like(spans.visible(problem.terms, keys) if problem.terms else keys >= 0, problem.q)
-    if problem.bias is not None:
-        visible = visible & (like(problem.bias, problem.q) != -np.inf)
+    if (bias := problem.options.bias) is not None:
+        visible = visible & (like(bias, problem.q) != -np.inf)
     return library(visible).broadcast_to(visible, problem.sizes.scores)

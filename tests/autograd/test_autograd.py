@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from headwise import attention, masks
 from headwise.autograd.schema import flatten
-from headwise.core.problem import Options
+from headwise.core.options import Options
 
 reference = partial(attention, backend="reference")
 CAUSAL = masks.causal()

@@ -55,4 +55,4 @@ def small_tiles(monkeypatch):
         return tiles.Tiles(16, 32, 4, 2) if kernel == "keys" else tiles.Tiles(32, 16, 4, 2)
 
     monkeypatch.setattr(tiles, "choose", choose)
-    monkeypatch.setattr(forward_pass, "LEAST_TILES_IN_SPLIT", 1)
+    monkeypatch.setattr(forward_pass, "MIN_TILES_PER_SPLIT", 1)

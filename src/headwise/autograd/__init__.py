@@ -11,19 +11,20 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from headwise.autograd import eager, ops
+from headwise.autograd import eager, ops, schema
 from headwise.autograd.gradients import readable
-from headwise.core import arrays, problem
-from headwise.core.problem import Options
-from headwise.masks import Mask
+from headwise.core import arrays, problem, tracing
+from headwise.core.mask import Mask
+from headwise.core.options import SCORE_OPTIONS, Options
 
 __all__ = ["attention", "draw_seed", "is_tracked", "prepare", "readable"]
 
+_WITHOUT_GRADIENT = [name for name, option in SCORE_OPTIONS.items() if not option.has_gradient]
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor, Tensor, Options]:
-    """Apply autocast, check types and devices, and draw dropout's seed from torch's generator."""
+    """Apply autocast, check dtypes and devices, and draw dropout's seed from torch's generator."""
     on_cpu = q.is_cpu
     device = "cpu" if on_cpu else q.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
@@ -36,15 +37,12 @@ def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor
         and q.dtype in _FLOATS
         and (k.is_cpu and v.is_cpu if on_cpu else q.device == k.device == v.device)
     ):
-        q, k, v = problem.take_inputs(q=q, k=k, v=v)
+        q, k, v = problem.check_inputs(q=q, k=k, v=v)
     if options.dropout and options.seed is None:
         options = options._replace(seed=draw_seed())
-    if options.scale is not None and type(options.scale) is not float:
-        _refuse_derivative("scale", options.scale)
-    if options.softcap is not None:
-        _refuse_derivative("softcap", options.softcap)
-    if options.alibi is not None:
-        _refuse_derivative("alibi", options.alibi)
+    for name in _WITHOUT_GRADIENT:
+        if (x := getattr(options, name)) is not None and isinstance(x, Tensor):
+            _refuse_derivative(name, x)
     return readable("q", q), readable("k", k), readable("v", v), options
 
 
@@ -55,31 +53,29 @@ def draw_seed() -> Tensor:
 
 def is_tracked(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     """Whether torch must see the call. If not, it goes straight to the kernel, which is cheaper."""
-    bias, sinks = options.bias, options.sinks
-    return ops.are_needed(q, k, v, bias, sinks) or (
-        torch.is_grad_enabled()
-        and (
-            q.requires_grad
-            or k.requires_grad
-            or v.requires_grad
-            or getattr(bias, "requires_grad", False)
-            or getattr(sinks, "requires_grad", False)
-        )
-    )
+    inputs = q, k, v, options.bias, options.sinks
+    return ops.are_needed(*inputs) or tracing.needs_grad(*inputs)
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
 ) -> tuple[Tensor, Tensor]:
     """(out, lse) of a call that torch tracks."""
-    if not torch.compiler.is_compiling():
+    if not tracing.is_compiling():
         # Backward reads the options again, and autograd notices changes to tensors only.
         mask = options.mask
         options = Options._make(map(arrays.snapshot, options))
         if isinstance(mask, Mask):
             options = options._replace(mask=mask._snapshot())
-    route = ops if ops.are_needed(q, k, v, options.bias, options.sinks) else eager
-    out, lse = route.attention(q, k, v, options, backend)
+    if not ops.are_needed(q, k, v, options.bias, options.sinks):
+        out, lse = eager.attention(q, k, v, options, backend)
+    elif not tracing.is_transforming():
+        out, lse, _ = ops.forward_op(*schema.flatten(q, k, v, options, backend))
+    else:
+        apply = ops.Transformable.apply
+        if tracing.is_compiling():
+            from headwise.autograd.opaque import apply  # type: ignore[assignment]
+        out, lse, _ = apply(*schema.spread(schema.flatten(q, k, v, options, backend)))
     return out.to(q.dtype), lse
 
 
@@ -88,11 +84,9 @@ def _autocast(x: Any, dtype: torch.dtype) -> Any:
     return x.to(dtype) if eligible else x
 
 
-def _refuse_derivative(name: str, x: Any) -> None:
-    if not isinstance(x, Tensor):
-        return
-    dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
-    if dual or (x.requires_grad and torch.is_grad_enabled()):
+def _refuse_derivative(name: str, x: Tensor) -> None:
+    dual = tracing.is_transforming() and forward_ad.unpack_dual(x).tangent is not None
+    if dual or tracing.needs_grad(x):
         raise NotImplementedError(
             f"{name} requires grad, but only q, k, v, bias and sinks get gradients; "
             "detach it, or fold it into q or bias"

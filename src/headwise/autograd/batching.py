@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise.autograd.schema import FlatCall
-from headwise.core import problem
+from headwise.autograd.schema import OpArgs
+from headwise.core.options import SCORE_OPTIONS
+from headwise.core.sizes import MAX_LEADING_AXES, Sizes, measure
 
 Results = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 
 
 def forward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> Results:
-    call, mapped = FlatCall(*arguments), FlatCall(*axes)
+    call, mapped = OpArgs(*arguments), OpArgs(*axes)
     if not _can_fold(call, mapped):
         return _one_by_one(op, info.batch_size, axes, arguments)
     folded, padding = _fold(call, mapped, info.batch_size, with_bias=False)
@@ -21,7 +22,7 @@ def forward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) 
 
 
 def backward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> Results:
-    call, mapped, size = FlatCall(*arguments[5:]), FlatCall(*axes[5:]), info.batch_size
+    call, mapped, size = OpArgs(*arguments[5:]), OpArgs(*axes[5:]), info.batch_size
     if call.sinks is not None or not _can_fold(call, mapped):  # sinks take no further axis
         return _one_by_one(op, size, axes, arguments)
     with_bias = arguments[4]
@@ -38,19 +39,22 @@ def backward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any)
     return tuple(grads), (*[0] * n_mapped, *[None] * (5 - n_mapped))
 
 
-def _can_fold(call: FlatCall, mapped: Any) -> bool:
+def _can_fold(call: OpArgs, mapped: Any) -> bool:
     """Whether one call with one more leading axis gives the same as a call for each entry."""
-    shared = mapped.sinks, mapped.alibi, mapped.offset, mapped.seed, *(mapped.tensors or ())
+    shared = [
+        getattr(mapped, name) for name in (*SCORE_OPTIONS, "offset", "seed") if name != "bias"
+    ]
+    shared += mapped.tensors or ()
     if call.dropout or any(axis is not None for axis in shared):
         return False
     rank = len(_sizes(call, mapped).scores)
     ranks = [x.ndim for x in call.tensors]
     if call.bias is not None and len(_own_shape(call.bias, mapped.bias)) > rank:
         return False
-    return rank < 3 + problem.MAX_LEADING_AXES and all(n != 3 and n <= rank for n in ranks)
+    return rank < 3 + MAX_LEADING_AXES and all(n != 3 and n <= rank for n in ranks)
 
 
-def _fold(call: FlatCall, mapped: Any, size: int, with_bias: bool) -> tuple[FlatCall, int]:
+def _fold(call: OpArgs, mapped: Any, size: int, with_bias: bool) -> tuple[OpArgs, int]:
     """The call with the mapped axis first, and how many axes of size 1 it gained after that."""
     own_rank = len(_sizes(call, mapped).scores)
     rank = max(own_rank, 4)  # the axis before the heads must stay the batch
@@ -61,8 +65,8 @@ def _fold(call: FlatCall, mapped: Any, size: int, with_bias: bool) -> tuple[Flat
     return call._replace(q=q, k=k, v=v, bias=bias), rank - own_rank
 
 
-def _sizes(call: FlatCall, mapped: Any) -> problem.Sizes:
-    return problem.measure(*(_own_shape(call[i], mapped[i]) for i in range(3)))
+def _sizes(call: OpArgs, mapped: Any) -> Sizes:
+    return measure(*(_own_shape(call[i], mapped[i]) for i in range(3)))
 
 
 def _own_shape(x: Any, axis: int | None) -> tuple[int, ...]:

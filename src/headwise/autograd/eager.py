@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise import masks
 from headwise.autograd import gradients, ops
-from headwise.core.problem import Options
+from headwise.core.mask import Mask
+from headwise.core.options import Options
 
 
 def attention(
@@ -52,7 +52,7 @@ def _is_watched(d_out: Tensor, d_lse: Tensor | None) -> bool:
 
 def _callers_tensors(mask: Any) -> list[Tensor]:
     """Those that a mask holds without a copy. Saved, they raise if they change before backward."""
-    if not isinstance(mask, masks.Mask):
+    if not isinstance(mask, Mask):
         return []
     given = [rule.arrays[0] for term in mask._rules for rule in term if rule.kind == "array"]
     return [array for array in given if isinstance(array, Tensor)]

@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from headwise import backends
-from headwise.core import problem
-from headwise.core.problem import Options
+from headwise.core import tracing
+from headwise.core.options import Options
 
 
 def readable(name: str, x: Tensor) -> Tensor:
     """`x` with its values at its address and strides, which is how kernels read it."""
     if x.layout != torch.strided or x.is_nested:
-        raise TypeError(f"{name} is a sparse or nested tensor; give a dense one, with a mask")
-    return x if torch.compiler.is_compiling() or not x.is_neg() else x.resolve_neg()
+        raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one, with a mask")
+    return x if tracing.is_compiling() or not x.is_neg() else x.resolve_neg()
 
 
 def keeps_wide_output(q: Tensor, backend: str) -> bool:
-    """On the CPU backward gets the output unrounded. On a GPU memory is too dear for that."""
+    """On the CPU backward gets the output unrounded. On a GPU memory is too scarce for that."""
     return q.is_cpu and backend != "triton"
 
 
@@ -26,10 +26,8 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(out, lse, stats)."""
-    kernels, space = backends.choose(backend, q)
-    call = problem.build(q, k, v, options, space)
+    kernels, call = backends.prepare(backend, q, k, v, options)
     out, stats = kernels.forward(call, wide=keeps_wide_output(q, backend))
-    assert stats is not None
     return out, stats[..., 0] + stats[..., 1], stats
 
 
@@ -46,11 +44,10 @@ def backward(
     backend: str,
 ) -> list[Any]:
     """The gradients of q, k, v, bias and sinks, each like its input, or None."""
-    kernels, space = backends.choose(backend, q)
-    call = problem.build(q, k, v, options, space)
+    kernels, call = backends.prepare(backend, q, k, v, options)
     *grads, delta = kernels.backward(call, out, stats, d_out, d_lse, with_bias=with_bias)
     with_sinks = isinstance(options.sinks, Tensor)
-    grads.append(sink_gradient(call.sinks, stats, delta) if with_sinks else None)
+    grads.append(sink_gradient(call.options.sinks, stats, delta) if with_sinks else None)
     return list(map(_summed_to, grads, (q, k, v, options.bias, options.sinks)))
 
 

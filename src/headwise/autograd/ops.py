@@ -9,12 +9,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from headwise.autograd import batching, gradients
-from headwise.autograd.schema import N_TENSORS, SCHEMA, FlatCall, flatten
-from headwise.core import arrays, problem
-from headwise.core.problem import Options
+from headwise.autograd.schema import SCHEMA, OpArgs, flatten, gather, spread, unflatten
+from headwise.core import arrays, sizes, tracing
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_N_SINGLE = len(FlatCall._fields) - 2  # the arguments before the two lists
 # `tensors` holds no None, but jacobian(vectorize=True) maps no op that declares a Tensor[].
 _BACKWARD_SCHEMA = (
     "Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool with_bias, "
@@ -24,15 +22,7 @@ _BACKWARD_SCHEMA = (
 
 def are_needed(first: Tensor, *others: Any) -> bool:
     """Whether torch is tracing or transforming, or one of these is more than its memory."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-        or type(first) not in _PLAIN
-        or first.is_meta
-    ):
+    if tracing.is_tracing() or type(first) not in _PLAIN or first.is_meta:
         return True
     for x in others:  # noqa: SIM110  every call passes here, and a generator is slower
         if x is not None and type(x) not in _PLAIN and isinstance(x, Tensor):
@@ -40,22 +30,9 @@ def are_needed(first: Tensor, *others: Any) -> bool:
     return False
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
-) -> tuple[Tensor, Tensor]:
-    call = flatten(q, k, v, options, backend)
-    if not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
-        return _forward_op(*call)[:2]
-    if torch.compiler.is_compiling():
-        from headwise.autograd import opaque
-
-        return opaque.apply(*_spread(call))[:2]
-    return Transformable.apply(*_spread(call))[:2]
-
-
 def backward(*arguments: Any) -> Sequence[Tensor]:
     """`gradients.backward`, where torch can see it."""
-    return _backward(arguments[:5], _spread(flatten(*arguments[5:])))
+    return _backward(arguments[:5], spread(flatten(*arguments[5:])))
 
 
 def wanted(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
@@ -68,21 +45,21 @@ def wanted(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
 @torch.library.custom_op(
     "headwise::attention", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor)"
 )
-def _forward_op(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
+def forward_op(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """(out, lse, stats)."""
     if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
         _refuse(None)  # an exported program calls the bare op, which would drop its tangents
-    return gradients.forward(*FlatCall(*call).restored())
+    return gradients.forward(*unflatten(OpArgs(*call)))
 
 
-@_forward_op.register_fake
+@forward_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = FlatCall(*arguments)
+    call = OpArgs(*arguments)
     q = call.q
-    sizes, wide = problem.measure(q.shape, call.k.shape, call.v.shape), arrays.accumulation_type(q)
+    size, wide = sizes.measure(q.shape, call.k.shape, call.v.shape), arrays.accumulation_type(q)
     dtype = wide if gradients.keeps_wide_output(q, call.backend) else q.dtype
-    out = arrays.empty_heads(q if q.ndim > 2 else q[None], sizes.out, dtype)
-    return out, q.new_empty(sizes.rows, dtype=wide), q.new_empty((*sizes.rows, 2), dtype=wide)
+    out = arrays.empty_heads(q if q.ndim > 2 else q[None], size.out, dtype)
+    return out, q.new_empty(size.rows, dtype=wide), q.new_empty((*size.rows, 2), dtype=wide)
 
 
 @torch.library.custom_op(
@@ -92,9 +69,9 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 )
 def _backward_op(*arguments: Any) -> tuple[Tensor, ...]:
     """The gradients of q, k, v, bias and sinks. An empty tensor stands for none."""
-    call, with_bias = FlatCall(*arguments[5:]), arguments[4]
+    call, with_bias = OpArgs(*arguments[5:]), arguments[4]
     out, stats, d_out, d_lse = arguments[:4]
-    grads = gradients.backward(out, stats, d_out, d_lse, with_bias, *call.restored())
+    grads = gradients.backward(out, stats, d_out, d_lse, with_bias, *unflatten(call))
     for index, grad in enumerate(grads):
         promised = _empty_gradient(call, with_bias, index)
         if grad is None or grad.stride() != promised.stride():
@@ -104,11 +81,11 @@ def _backward_op(*arguments: Any) -> tuple[Tensor, ...]:
 
 @_backward_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_empty_gradient(FlatCall(*arguments[5:]), arguments[4], i) for i in range(5))
+    return tuple(_empty_gradient(OpArgs(*arguments[5:]), arguments[4], i) for i in range(5))
 
 
-def _empty_gradient(call: FlatCall, with_bias: bool, index: int) -> Tensor:
-    """The shape, type and strides that the backward op promises."""
+def _empty_gradient(call: OpArgs, with_bias: bool, index: int) -> Tensor:
+    """The shape, dtype and strides that the backward op promises."""
     x = (call.q, call.k, call.v, call.bias if with_bias else None, call.sinks)[index]
     if x is None:
         return call.q.new_empty(0)
@@ -116,39 +93,27 @@ def _empty_gradient(call: FlatCall, with_bias: bool, index: int) -> Tensor:
     return arrays.empty_heads(x, x.shape, x.dtype) if heads else x.new_empty(x.shape)
 
 
-def _spread(call: FlatCall) -> tuple[Any, ...]:
-    """A Function takes the mask's numbers and tensors one by one, where the op takes two lists."""
-    return *call[:_N_SINGLE], *call.numbers, *call.tensors
-
-
-def _gathered(spread: Sequence[Any]) -> FlatCall:
-    data = spread[_N_SINGLE:]
-    numbers = [x for x in data if not isinstance(x, Tensor)]
-    return FlatCall._make([*spread[:_N_SINGLE], numbers, list(data[len(numbers) :])])
-
-
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     out, _lse, stats = output
     ctx.mark_non_differentiable(stats)
-    rest = inputs[N_TENSORS:]
-    ctx.settings = [x for x in rest if not isinstance(x, Tensor)]
-    ctx.save_for_backward(out, stats, *inputs[:N_TENSORS], *rest[len(ctx.settings) :])
+    ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
+    ctx.save_for_backward(out, stats, *[x if isinstance(x, Tensor) else None for x in inputs])
 
 
 def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _d_stats: Any) -> tuple[Any, ...]:
     out, stats, *tensors = ctx.saved_tensors
-    spread = *tensors[:N_TENSORS], *ctx.settings, *tensors[N_TENSORS:]
-    return wanted(ctx, _backward((out, stats, d_out, d_lse, ctx.needs_input_grad[3]), spread))
+    flat = [ctx.constants[i] if x is None else x for i, x in enumerate(tensors)]
+    return wanted(ctx, _backward((out, stats, d_out, d_lse, ctx.needs_input_grad[3]), flat))
 
 
-def _backward(upstream: Sequence[Any], spread: Sequence[Any]) -> Sequence[Tensor]:
+def _backward(upstream: Sequence[Any], flat: Sequence[Any]) -> Sequence[Tensor]:
     if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot trace _Gradients
-        return _backward_op(*upstream, *_gathered(spread))
-    return _Gradients.apply(*upstream, *spread)
+        return _backward_op(*upstream, *gather(flat))
+    return _Gradients.apply(*upstream, *flat)
 
 
 def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    _save(ctx, _spread(FlatCall(*inputs)), output)
+    _save(ctx, spread(OpArgs(*inputs)), output)
 
 
 def _differentiate_op(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
@@ -173,8 +138,8 @@ class Transformable(torch.autograd.Function):
     jvp = staticmethod(_refuse)
 
     @staticmethod
-    def forward(*spread: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return _forward_op(*_gathered(spread))
+    def forward(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return forward_op(*gather(flat))
 
 
 class _Gradients(torch.autograd.Function):
@@ -185,13 +150,13 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return _backward_op(*arguments[:5], *_gathered(arguments[5:]))
+        return _backward_op(*arguments[:5], *gather(arguments[5:]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         pass
 
 
-_forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)
-_forward_op.register_vmap(partial(batching.forward_rule, _forward_op))
+forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)
+forward_op.register_vmap(partial(batching.forward_rule, forward_op))
 _backward_op.register_vmap(partial(batching.backward_rule, _backward_op))

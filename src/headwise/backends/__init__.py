@@ -1,30 +1,36 @@
-"""Which kernels serve a call, and what every set of kernels offers."""
+"""Dispatch: which kernels serve a call, and the interface that every backend implements."""
 
 from typing import Any, Protocol
 
 from headwise.backends import cpu
-from headwise.core.arrays import HOST, Array, Space, is_tensor
-from headwise.core.problem import Problem
+from headwise.core import summary
+from headwise.core.arrays import HOST, Array, Space, accumulation_bytes, is_tensor
+from headwise.core.errors import check_dense
+from headwise.core.options import Options
+from headwise.core.problem import Problem, build
 from headwise.core.summary import Request, Summary
 
 NAMES = ("auto", "cpu", "triton", "reference")
 
 
 class Backend(Protocol):
-    """`headwise.cpu` and `headwise.gpu` are modules of this shape.
+    """The `cpu` and `triton` packages implement this.
 
     Results are in the library of `problem.q`, and have the problem's full leading axes.
-    `stats` is contiguous, (..., heads, n_q, 2), in the accumulation type: each row's largest logit,
-    and the log of the sum of exp(logit - largest), sink included. They add up to the lse, but
-    one float would lose the second beside a huge first. An empty row has (-inf, 0).
+    `stats` is contiguous, (..., heads, n_q, 2), in the accumulation dtype: each row's maximum,
+    and the log of its sum of exp(score - maximum), sink included. They add up to the logsumexp,
+    but one float would lose the second beside a huge first. An empty row has (-inf, 0).
     """
+
+    def attention(self, q: Array, k: Array, v: Array, options: Options) -> Array:
+        """The output alone. The backend validates, so that a repeated call can skip that."""
 
     def forward(
         self, problem: Problem, *, wide: bool = False, with_stats: bool = True
-    ) -> tuple[Array, Array | None]:
-        """(out, stats). `out` is laid out by `arrays.empty_heads(q, ...)`.
+    ) -> tuple[Array, Array]:
+        """(out, stats or None). `out` is laid out by `arrays.empty_heads(q, ...)`.
 
-        It has the inputs' type, or the accumulation type if `wide`. On the CPU, only a `wide`
+        It has the inputs' dtype, or the accumulation dtype if `wide`. On the CPU, only a `wide`
         call's results may be given to `backward`.
         """
 
@@ -38,21 +44,21 @@ class Backend(Protocol):
         *,
         with_bias: bool = False,
     ) -> tuple[Array, Array, Array, Array | None, Array]:
-        """(dq, dk, dv, d_bias, delta), each in the inputs' type or the accumulation type.
+        """(dq, dk, dv, d_bias, delta), each in the inputs' dtype or the accumulation dtype.
 
-        dk and dv are summed over each group of query heads, but over no leading axis. d_bias can
-        be summed to the bias's shape. delta, (..., heads, n_q), is out·d_out - d_lse, taking
-        out·d_out as 0 in a row whose stats are empty.
+        dk and dv are summed over each GQA group, but over no leading axis. d_bias can be summed to
+        the bias's shape. delta, (..., heads, n_q), is out·d_out - d_lse, taking out·d_out as 0 in
+        a row whose stats are empty.
         """
 
     def weights(self, problem: Problem, rows: Array) -> Array:
-        """(..., heads, len(rows), n_k), in the accumulation type."""
+        """(..., heads, len(rows), n_k), in the accumulation dtype."""
 
     def summarize(self, problem: Problem, request: Request) -> Summary: ...
 
 
 def choose(name: Any, q: Array) -> tuple[Backend, Space]:
-    """The fused kernels for `q`'s device, and where they want their index arrays."""
+    """The backend for `q`'s device, and the memory space of its index arrays."""
     if name not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(NAMES)}, not {name!r}")
     on_host = not is_tensor(q) or q.is_cpu
@@ -62,9 +68,28 @@ def choose(name: Any, q: Array) -> tuple[Backend, Space]:
         raise TypeError("backend='triton' takes torch tensors, not NumPy arrays")
     if not on_host and (name == "cpu" or not q.is_cuda):
         raise ValueError(
-            f"backend={name!r} has no kernels for {q.device}, and copies nothing silently; "
-            "move the inputs with .cpu()"
+            f"backend={name!r} has no kernels for tensors on {q.device}; move them with .cpu()"
         )
     from headwise.backends import triton
 
     return triton, Space(q.device)
+
+
+def prepare(name: str, q: Array, k: Array, v: Array, options: Options) -> tuple[Backend, Problem]:
+    """Choose the backend, and validate the call for it."""
+    backend, space = choose(name, q)
+    return backend, build(q, k, v, options, space)
+
+
+def weights(problem: Problem, rows: Any, max_bytes: int) -> Array:
+    (backend, space), sizes = choose("auto", problem.q), problem.sizes
+    chosen = summary.choose_rows(rows, sizes.n_q, space)
+    shape = *sizes.lead, sizes.heads, len(chosen), sizes.n_k
+    fix = "Choose queries with rows=, use summarize, or raise max_bytes."
+    check_dense("the weights", shape, accumulation_bytes(problem.q), max_bytes, fix)
+    return backend.weights(problem, chosen)
+
+
+def summarize(problem: Problem, **wanted: Any) -> Summary:
+    backend, space = choose("auto", problem.q)
+    return backend.summarize(problem, summary.request(problem.sizes, space, **wanted))

@@ -17,6 +17,7 @@ from headwise.backends.cpu import isa, threads
 from headwise.backends.cpu.jit import disk_cache
 from headwise.cli.console import print_json, progress, stdout
 from headwise.core import problem
+from headwise.core.options import Options
 from headwise.viewer.text import printable
 
 _PACKAGES = "numpy", "numba", "llvmlite", "torch", "transformers", "triton"
@@ -70,7 +71,7 @@ def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     def sample(n_q: int, n_k: int) -> problem.Problem:
         q, k, v = (rng.standard_normal((2, n, 40)).astype(dtype) for n in (n_q, n_k, n_k))
         mask = masks.causal() & (rng.random((n_q, n_k)) < 0.9)
-        return problem.build(q, k, v, problem.Options(mask))
+        return problem.build(q, k, v, Options(mask))
 
     few, many = sample(2, 2500), sample(150, 200)
     yield "decode", cpu.forward(few)[0], reference.attention(few).out
@@ -90,7 +91,7 @@ def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) ->
     about.add_row("Threads", str(facts["threads"]))
     about.add_row("Kernel cache", printable(facts["cache"]))
     about.add_row("Versions", ", ".join(" ".join(pair) for pair in facts["versions"].items()))
-    results = Table("Kernel", "Type", "Relative error", "", box=None, pad_edge=False)
+    results = Table("Kernel", "dtype", "Relative error", "", box=None, pad_edge=False)
     for check in checks:
         error = "NaN" if check["error"] is None else f"{check['error']:.1e}"
         results.add_row(check["kernel"], check["type"], error, "ok" if check["ok"] else "WRONG")

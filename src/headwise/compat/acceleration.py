@@ -46,7 +46,7 @@ def accelerated(model: Model) -> Iterator[Model]:
 
 
 def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that a converted model passes to `interception.attend`, by qualified name."""
+    """The modules that a converted model passes to `hooks.wrap`, by qualified name."""
     backend = _transformers_backend()
     return {
         name: module
@@ -65,8 +65,8 @@ def _is_multihead(module: nn.Module) -> bool:
 def _convert(model: nn.Module) -> ExitStack:
     """Convert all that can be, or nothing. Closing the result undoes it."""
     if not isinstance(model, nn.Module):
-        mend = "give its .model" if hasattr(model, "model") else "load the model first"
-        raise TypeError(f"the model must be a torch module, not a {type(model).__name__}; {mend}")
+        fix = "pass its .model" if hasattr(model, "model") else "load the model first"
+        raise TypeError(f"the model must be a torch module, not a {type(model).__name__}; {fix}")
     with ExitStack() as undo:
         for swap_back in multihead.swap_in(model):
             undo.callback(swap_back)

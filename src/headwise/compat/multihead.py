@@ -6,7 +6,10 @@ from functools import cache, partial
 from typing import Any
 
 from headwise import hooks, masks
+from headwise.core import tracing
 from headwise.core.errors import ShapeError, needs_extra
+from headwise.core.mask import as_mask
+from headwise.functional import attention
 from headwise.layer import split_heads
 
 with needs_extra("torch"):
@@ -80,9 +83,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if need_weights:
             out, weights = _attend_densely(self, q, k, v, padding, pairs, rate)
         elif is_causal and padding is None:  # torch, too, trusts the hint in just this case
-            out = hooks.attend(self, q, k, v, mask=masks.causal(), offset=0, dropout=rate)
+            out = hooks.wrap(self, attention)(q, k, v, mask=masks.causal(), offset=0, dropout=rate)
         else:
-            out = hooks.attend(self, q, k, v, dropout=rate, **_as_options(padding, pairs))
+            out = hooks.wrap(self, attention)(q, k, v, dropout=rate, **_as_options(padding, pairs))
 
         out = out.permute(2, 0, 1, 3) if batched and not self.batch_first else out.transpose(1, 2)
         out = F.linear(out.flatten(2), self.out_proj.weight, self.out_proj.bias)
@@ -98,7 +101,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
 
 def swap_in(model: nn.Module) -> list[Callable[[], None]]:
-    """Convert every nn.MultiheadAttention of `model` in place. Gives an undo for each.
+    """Convert every nn.MultiheadAttention of `model` in place. Returns an undo for each.
 
     Only its class changes, so parameters, hooks and references to it stay as they are. One that is
     converted already is counted, and its undo leaves it converted.
@@ -200,7 +203,7 @@ def _check_inputs(module: MultiheadAttention, query: Tensor, key: Tensor, value:
         axes = "batch, {}" if module.batch_first else "{}, batch"
         raise ShapeError(
             f"query {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)} "
-            f"do not fit. With batch_first={module.batch_first}, give "
+            f"do not fit. With batch_first={module.batch_first}, they must be "
             f"({axes.format('n_q')}, {widths[0]}), ({axes.format('n_k')}, {widths[1]}) and "
             f"({axes.format('n_k')}, {widths[2]}), or all three without the batch axis"
         )
@@ -223,7 +226,7 @@ def _shape_masks(
 def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> None:
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(
-            f"{name} has type {mask.dtype}; give bool (True = blocked), or floats to add"
+            f"{name} must be bool (True = blocked) or an additive float mask, not {mask.dtype}"
         )
     if not any(tuple(mask.shape) == shape for shape in shapes):
         wanted = " or ".join(map(str, shapes))
@@ -261,7 +264,7 @@ def _as_options(padding: Tensor | None, pairs: Tensor | None) -> dict[str, Any]:
         else:
             options["bias"] = padding
     if pairs is not None and pairs.dtype == torch.bool:
-        options["mask"] = options["mask"] & masks._as_mask(~pairs) if "mask" in options else ~pairs
+        options["mask"] = options["mask"] & as_mask(~pairs) if "mask" in options else ~pairs
     elif pairs is not None:
         options["bias"] = options["bias"] + pairs if "bias" in options else pairs
     return options
@@ -269,10 +272,8 @@ def _as_options(padding: Tensor | None, pairs: Tensor | None) -> dict[str, Any]:
 
 def _only_blocks(mask: Tensor) -> bool:
     """Whether it is known to hold only 0 and -inf, as torch's layers make of a boolean mask."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    readable = type(mask) is Tensor and mask.is_cpu and not torch.jit.is_tracing()
-    return readable and not mask.requires_grad and bool(((mask == 0) | mask.isneginf()).all())
+    readable = tracing.can_read(mask) and not mask.requires_grad
+    return readable and bool(((mask == 0) | mask.isneginf()).all())
 
 
 def _attend_densely(
@@ -284,7 +285,7 @@ def _attend_densely(
     pairs: Tensor | None,
     rate: float,
 ) -> tuple[Tensor, Tensor]:
-    """(out, weights). Once the weights are written out, one product gives the output."""
+    """(out, weights). With dense weights, one product gives the output."""
     given, found = [mask for mask in (padding, pairs) if mask is not None], []
 
     def run(q: Tensor, k: Tensor, v: Tensor, **_described: Any) -> Tensor:
@@ -292,12 +293,12 @@ def _attend_densely(
         found.append(F.dropout(weights, rate))
         return found[-1] @ v
 
-    out = hooks.route(module, run)(q, k, v, dropout=rate, **_as_options(padding, pairs))
+    out = hooks.wrap(module, run)(q, k, v, dropout=rate, **_as_options(padding, pairs))
     return out, found[-1]
 
 
 def _dense_weights(q: Tensor, k: Tensor, v: Tensor, given: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The weights, and `v` with its hidden rows blanked: they may hold NaN, and 0 * NaN is NaN."""
+    """The weights, and `v` with its hidden rows zeroed: they may hold NaN, and 0 * NaN is NaN."""
     q = q * q.shape[-1] ** -0.5
     if not given:
         return (q @ k.mT).softmax(-1), v
@@ -305,6 +306,6 @@ def _dense_weights(q: Tensor, k: Tensor, v: Tensor, given: list[Tensor]) -> tupl
     for mask in given:
         bias = bias.masked_fill(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask.to(q)
     hidden = bias.isneginf()
-    blind, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
-    scores = q.masked_fill(blind, 0) @ k.masked_fill(unseen, 0).mT + bias.masked_fill(blind, 0)
-    return scores.softmax(-1).masked_fill(blind, 0), v.masked_fill(unseen, 0)
+    empty, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
+    scores = q.masked_fill(empty, 0) @ k.masked_fill(unseen, 0).mT + bias.masked_fill(empty, 0)
+    return scores.softmax(-1).masked_fill(empty, 0), v.masked_fill(unseen, 0)

@@ -6,6 +6,7 @@ from typing import Any
 
 from headwise import masks
 from headwise.core.errors import ShapeError, needs_extra
+from headwise.core.mask import as_mask
 from headwise.functional import attention
 
 with needs_extra("torch"):
@@ -29,7 +30,7 @@ def scaled_dot_product_attention(
     """torch's function of this name, in linear memory for every argument.
 
     As there, True in `attn_mask` means visible, a float one is added to the scores, and
-    `is_causal` puts the first query on the first key.
+    `is_causal` is aligned top-left.
     """
     for name, x in ("query", query), ("key", key), ("value", value):
         if not isinstance(x, Tensor):
@@ -59,7 +60,7 @@ def _match_heads(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor
     for name, count in ("key", counts[1]), ("value", counts[2]):
         if count != 1 and count != heads and not (grouped and count and heads % count == 0):
             raise ShapeError(
-                f"{name} has {count} heads on axis -3, against {heads}; give as many, or 1, or "
+                f"{name} has {count} heads on axis -3, against {heads}; it needs as many, or 1, or "
                 "a divisor with enable_gqa=True"
             )
     shared = counts[1] if counts[1] == counts[2] else math.lcm(counts[1], counts[2])
@@ -88,10 +89,10 @@ def _as_options(attn_mask: Any, is_causal: bool) -> dict[str, Any]:
         return {**options, "bias": attn_mask}
     if attn_mask.dtype != torch.bool:
         raise TypeError(
-            f"attn_mask has type {attn_mask.dtype}; give bool (True = visible), or floats to add"
+            f"attn_mask must be bool (True = visible) or additive floats, not {attn_mask.dtype}"
         )
     visible = attn_mask[None] if attn_mask.ndim == 3 else attn_mask  # its first axis is the heads
-    return {**options, "mask": options["mask"] & masks._as_mask(visible) if is_causal else visible}
+    return {**options, "mask": options["mask"] & as_mask(visible) if is_causal else visible}
 
 
 def _nested_like(query: Any, outs: list[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from headwise.core.errors import ShapeError
+from headwise.core.tracing import is_compiling
 
 Array: TypeAlias = Any  # a NumPy array or a torch tensor
 
@@ -24,11 +25,6 @@ def is_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def is_compiling() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling()
-
-
 def library(x: Array) -> Any:
     """The module, numpy or torch, whose functions take `x`."""
     return sys.modules["torch"] if is_tensor(x) else np
@@ -39,7 +35,7 @@ def type_name(x: Array) -> str:
 
 
 def name_of(dtype: Any) -> str:
-    """An element type as both libraries call it: "float32", "bool"..."""
+    """A dtype as both libraries call it: "float32", "bool"..."""
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
@@ -47,10 +43,15 @@ def is_integer(x: Array) -> bool:
     return type_name(x).startswith(("int", "uint"))
 
 
+def accumulation_bytes(x: Array) -> int:
+    """float64 accumulates in float64, and every other dtype in float32."""
+    return 8 if x.dtype.itemsize == 8 else 4
+
+
 def accumulation_type(x: Array) -> Any:
-    """The type in which sums over `x` are taken, as a type of `x`'s library."""
+    """That dtype, in `x`'s library."""
     xp = np if isinstance(x, np.ndarray) else sys.modules["torch"]
-    return xp.float64 if x.dtype == xp.float64 else xp.float32
+    return xp.float64 if accumulation_bytes(x) == 8 else xp.float32
 
 
 def strides(x: Array) -> tuple[int, ...]:
@@ -72,7 +73,7 @@ def to_numpy(x: Any) -> np.ndarray:
 
 
 def like(x: Any, model: Array) -> Array:
-    """`x` in the library, and on the device, of `model`. Its type stays."""
+    """`x` in the library, and on the device, of `model`. Its dtype stays."""
     if not is_tensor(model):
         return to_numpy(x)
     return to_tensor(x).to(model.device, non_blocking=model.device.type == "cuda")
@@ -104,7 +105,7 @@ def _stored(array: np.ndarray) -> np.ndarray:
 
 
 def as_floats(name: str, x: Any) -> Array:
-    """Take lists and integers as float64, keep the four float types, and refuse the rest."""
+    """Take lists and integers as float64, keep the four float dtypes, and refuse the rest."""
     if not is_tensor(x):
         try:
             x = np.asarray(x)
@@ -116,12 +117,12 @@ def as_floats(name: str, x: Any) -> Array:
         return x
     if is_integer(x):
         return cast(x, library(x).float64)
-    raise TypeError(f"{name} has type {type_name(x)}; give float32, float64, float16 or bfloat16")
+    raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {type_name(x)}")
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
+        raise TypeError(f"{name} must be an integer, not {value!r}")
     number = value if isinstance(value, int) else operator.index(value)
     if least is not None and number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
@@ -138,7 +139,7 @@ def empty(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 def empty_heads(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     """An empty (..., heads, n, d). Tokens come before heads in memory if they do in `model`.
 
-    Joining the heads of a model's output then copies nothing.
+    Merging the heads of a model's output then copies nothing.
     """
     steps = strides(model)
     if len(steps) < 3 or not 0 < steps[-3] < steps[-2]:
@@ -154,7 +155,7 @@ def empty_heads(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 class Space(NamedTuple):
-    """Where index arrays are made: in NumPy for the CPU kernels, in torch for the GPU's."""
+    """The memory space of index arrays: NumPy for the CPU kernels, torch for Triton's."""
 
     device: Any = None
 
@@ -168,7 +169,7 @@ class Space(NamedTuple):
         return self.device is None or self.device.type == "cpu"
 
     def take(self, name: str, x: Any) -> Array:
-        """Bring `x` here. Data goes up to a device unasked, but never comes down."""
+        """Move `x` here. Host data is copied to a device, but never the reverse."""
         if is_tensor(x) and x.device.type != "cpu" and x.device != self.device:
             raise ValueError(
                 f"{name} is on {x.device} but q is on {self.device or 'cpu'}; "
@@ -182,9 +183,9 @@ class Space(NamedTuple):
         if not is_tensor(x):
             x = np.asarray(x)
             if x.dtype == np.uint64 and (x >= 2**63).any():
-                raise ValueError(f"{name} holds {x.max()}, which is past 64-bit integers")
+                raise ValueError(f"{name} holds {x.max()}, which does not fit in int64")
         if 0 not in x.shape and not is_integer(x):
-            raise TypeError(f"{name} must hold whole numbers, not {type_name(x)}")
+            raise TypeError(f"{name} must hold integers, not {type_name(x)}")
         return cast(self.take(name, x), self.xp.int64)
 
     def arange(self, n: int) -> Array:

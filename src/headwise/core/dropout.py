@@ -2,7 +2,7 @@
 
 It is a hash of the seed and an element's index, so it needs no storage and no order:
 
-    stream         the index of (..., head) in C order
+    batch_head     the index of (..., head) in C order
     flip, shift    two words for each query row: `row_words`
     bits           mix((flip ^ mix(key + GOLDEN)) + shift)
     kept           bits >> 8 >= threshold(rate)
@@ -24,7 +24,7 @@ def threshold(rate: float) -> int:
     return round(rate * 2**24)
 
 
-def gain(rate: float) -> float:
+def keep_scale(rate: float) -> float:
     """What kept weights are multiplied by, so that their mean stays."""
     return 1 / (1 - rate) if rate < 1 else 0.0
 
@@ -43,18 +43,20 @@ def seed_words(seed: int) -> tuple[int, int]:
     return int(first[0]), int(second[0])
 
 
-def row_words(seed: int, stream: np.ndarray, query: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def row_words(
+    seed: int, batch_head: np.ndarray, query: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     first, second = map(np.uint32, seed_words(seed))
-    return mix(mix(stream + first) + query), mix(mix(query + second) + stream)
+    return mix(mix(batch_head + first) + query), mix(mix(query + second) + batch_head)
 
 
 def kept(
     seed: int, rate: float, scores: tuple[int, ...], origin: tuple[int, int] = (0, 0)
 ) -> np.ndarray:
-    """The pattern written out for scores of shape (..., heads, n_q, n_k)."""
-    *streams, n_q, n_k = scores
-    stream = np.arange(math.prod(streams), dtype=np.uint32).reshape(*streams, 1, 1)
+    """The dense pattern for scores of shape (..., heads, n_q, n_k)."""
+    *outer, n_q, n_k = scores
+    batch_head = np.arange(math.prod(outer), dtype=np.uint32).reshape(*outer, 1, 1)
     query = np.arange(origin[0], origin[0] + n_q, dtype=np.uint32)[:, None]
     key = np.arange(origin[1], origin[1] + n_k, dtype=np.uint32)
-    flip, shift = row_words(seed, stream, query)
+    flip, shift = row_words(seed, batch_head, query)
     return mix((flip ^ mix(key + np.uint32(GOLDEN))) + shift) >> 8 >= threshold(rate)

@@ -9,7 +9,7 @@ DENSE_LIMIT = 2 * 2**30
 
 
 class ShapeError(ValueError):
-    """Sizes that do not fit together. The message names the argument, the axis and the mend."""
+    """Sizes that do not fit together. The message names the argument, the axis and the fix."""
 
     __module__ = "headwise"
 
@@ -27,7 +27,7 @@ def needs_extra(extra: str) -> Iterator[None]:
         ) from error
 
 
-def check_dense(what: str, shape: Sequence[int], itemsize: int, limit: int, mend: str) -> None:
+def check_dense(what: str, shape: Sequence[int], itemsize: int, limit: int, fix: str) -> None:
     """Refuse a dense result before it is allocated."""
     if not isinstance(limit, Real):
         raise TypeError(f"max_bytes must be a number, not {limit!r}; math.inf sets no limit")
@@ -35,7 +35,7 @@ def check_dense(what: str, shape: Sequence[int], itemsize: int, limit: int, mend
     if size > limit:
         raise ShapeError(
             f"{what} of shape {tuple(shape)} would take {_in_units(size)}, "
-            f"over the limit of {_in_units(limit)}. {mend}"
+            f"over the limit of {_in_units(limit)}. {fix}"
         )
 
 

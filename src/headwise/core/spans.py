@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from headwise.core.arrays import Array, Space, cast, is_integer, is_tensor, to_numpy, type_name
 from headwise.core.errors import ShapeError
+from headwise.core.sizes import MAX_TOKENS
 
-MAX_TOKENS = 2**31 - 1
 UNBOUNDED = 2**40  # farther than any key can be from any position
 
 
@@ -36,12 +36,16 @@ class Term(NamedTuple):
     arrays: tuple[Array, ...] = ()  # bool, never expanded
     ids: tuple[tuple[Array, Array], ...] = ()  # int32 ([batch, 1,] n_q, 1), ([batch, 1,] 1, n_k)
 
+    def map(self, change: Callable[[Array], Array]) -> "Term":
+        ids = tuple((change(queries), change(keys)) for queries, keys in self.ids)
+        return Term(change(self.start), change(self.stop), tuple(map(change, self.arrays)), ids)
+
 
 class Frame(NamedTuple):
     """What a mask is lowered against."""
 
     scores: tuple[int, ...]  # (..., heads, n_q, n_k)
-    offset: int | Array  # query i stands at i + offset; an array is (batch, 1, 1, 1)
+    offset: int | Array  # query i is at position i + offset; an array is (batch, 1, 1, 1)
     space: Space
 
     @property
@@ -64,36 +68,36 @@ class Frame(NamedTuple):
         if len(x) not in (1, self.batch):
             raise ShapeError(
                 f"{name} has {len(x)} entries on its batch axis, but the batch (the axis before "
-                f"the heads) has size {self.batch}; give one for each batch entry"
+                f"the heads) has size {self.batch}"
             )
         return x.reshape((rows, columns) if len(x) == 1 else (len(x), 1, rows, columns))
 
-    def numbers(self, name: str, values: Any, least: int, most: int, mend: str) -> Array:
-        """One whole number, or one for each batch entry, within bounds."""
+    def numbers(self, name: str, values: Any, least: int, most: int, fix: str) -> Array:
+        """One integer, or one for each batch entry, within bounds."""
         x = self.space.integers(name, values)
         if x.ndim > 1:
             raise ShapeError(
-                f"{name} has shape {tuple(x.shape)}; give a number, or one for each batch entry"
+                f"{name} must be an integer, or one per batch entry; got shape {tuple(x.shape)}"
             )
         x = self.per_entry(name, x.reshape(-1))
         if not self.space.readable:
             return x.clip(least, most)
         outside = x[(x < least) | (x > most)]
         if len(outside):
-            raise ShapeError(f"{name} holds {int(outside[0])}, outside {least} to {most}; {mend}")
+            raise ShapeError(f"{name} holds {int(outside[0])}, outside {least} to {most}; {fix}")
         return x
 
 
 def place(scores: tuple[int, ...], offset: Any, space: Space) -> Frame:
-    """Settle the offset. By default the last query stands on the last key."""
+    """Resolve the offset. The default is bottom-right causal alignment."""
     if offset is None:
         return Frame(scores, scores[-1] - scores[-2], space)
     if type(offset) is int:
         if abs(offset) > MAX_TOKENS:
-            raise ShapeError(f"offset is {offset}, past the limit of {MAX_TOKENS} tokens")
+            raise ShapeError(f"offset {offset} exceeds the limit of {MAX_TOKENS} tokens")
         return Frame(scores, offset, space)
-    frame, mend = Frame(scores, 0, space), "that is past the limit on tokens"
-    return frame._replace(offset=frame.numbers("offset", offset, -MAX_TOKENS, MAX_TOKENS, mend))
+    frame, fix = Frame(scores, 0, space), "that exceeds the limit on tokens"
+    return frame._replace(offset=frame.numbers("offset", offset, -MAX_TOKENS, MAX_TOKENS, fix))
 
 
 def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
@@ -101,10 +105,10 @@ def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
     unplaced = frame.n_q != frame.n_k and not offset_given
     if unplaced and "lengths" in kinds and kinds & {"window", "documents"}:
         raise ValueError(
-            f"masks.lengths with a mask that uses positions needs offset= when n_q ({frame.n_q}) "
-            f"and n_k ({frame.n_k}) differ: by default the last query stands on the last key, so "
-            "in a part-filled cache a token would see its future. If the queries are the newest "
-            f"tokens, give offset=lengths - {frame.n_q}"
+            f"masks.lengths combined with a positional mask needs offset= when n_q ({frame.n_q}) "
+            f"and n_k ({frame.n_k}) differ. The default aligns the last query with the last key, "
+            "so in a partly filled cache a token would see its future. If the queries are the "
+            f"newest tokens, pass offset=lengths - {frame.n_q}"
         )
     return tuple(
         _intersect([_LOWERINGS[rule.kind](rule, frame) for rule in term], frame) for term in rules
@@ -112,7 +116,7 @@ def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
 
 
 def visible(terms: Sequence[Term], keys: Array) -> Array:
-    """The definition at the top of this file, written out densely for `keys` = arange(n_k)."""
+    """The definition at the top of this file, as a dense array for `keys` = arange(n_k)."""
     union = keys < 0
     for term in terms:
         shown = (term.start <= keys) & (keys < term.stop)
@@ -126,15 +130,15 @@ def visible(terms: Sequence[Term], keys: Array) -> Array:
 
 def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> None:
     axes = ("n_k", "n_q", "heads", "batch")
-    mend = f"It must broadcast to (..., heads, n_q, n_k) = {tuple(scores)}"
+    fix = f"It must broadcast to (..., heads, n_q, n_k) = {tuple(scores)}"
     if any(size != 1 for size in shape[: -len(scores)]):
-        raise ShapeError(f"{name} {tuple(shape)} has more axes than the scores. {mend}")
+        raise ShapeError(f"{name} {tuple(shape)} has more axes than the scores. {fix}")
     for back, (size, wanted) in enumerate(zip(shape[::-1], scores[::-1], strict=False)):
         if size not in (1, wanted):
             axis = axes[back] if back < len(axes) else "leading"
             raise ShapeError(
                 f"{name} {tuple(shape)} has size {size} on the {axis} axis, where the scores "
-                f"have {wanted}. {mend}"
+                f"have {wanted}. {fix}"
             )
 
 
@@ -167,13 +171,13 @@ def _window(rule: Rule, frame: Frame) -> Term:
 
 
 def _lengths(rule: Rule, frame: Frame) -> Term:
-    mend = f"a length counts real keys, and k has {frame.n_k}"
-    return Term(None, frame.numbers("masks.lengths", rule.arrays[0], 0, frame.n_k, mend))
+    fix = f"k has {frame.n_k} tokens"
+    return Term(None, frame.numbers("masks.lengths", rule.arrays[0], 0, frame.n_k, fix))
 
 
 def _prefix(rule: Rule, frame: Frame) -> Term:
     (n,) = rule.numbers or rule.arrays
-    return Term(None, frame.numbers("masks.prefix", n, 0, MAX_TOKENS, "it counts the first keys"))
+    return Term(None, frame.numbers("masks.prefix", n, 0, MAX_TOKENS, "it is a number of keys"))
 
 
 def _padding(rule: Rule, frame: Frame) -> Term:
@@ -216,7 +220,7 @@ def _documents(rule: Rule, frame: Frame) -> Term:
     extents = [_document_extents(row, space) for row in ids]
     first, stop, count = (xp.stack(parts) for parts in zip(*extents, strict=True))  # (batch, n_k)
     positions = frame.positions()
-    own = positions.clip(0, n_k - 1)  # a query that stands on no key belongs to no document
+    own = positions.clip(0, n_k - 1)  # a position outside the keys is in no document
     span = Term(first[entry, own], xp.where(own == positions, stop[entry, own], 0))
     if space.readable and bool((stop - first == count).all()):
         return span
@@ -255,13 +259,13 @@ def _packed(rule: Rule, frame: Frame) -> Term:
 def _boundaries(name: str, values: Array, tokens: int, space: Space) -> Array:
     cu = space.integers(f"masks.packed's {name}", values)
     if cu.ndim != 1 or len(cu) == 0:
-        raise ShapeError(f"masks.packed's {name} has shape {tuple(cu.shape)}; give a 1-D array")
+        raise ShapeError(f"masks.packed's {name} must be 1-D, got shape {tuple(cu.shape)}")
     if space.readable:
         host = to_numpy(cu)
         if host[0] != 0 or (host[1:] < host[:-1]).any():
             raise ValueError(
-                f"masks.packed's {name} must start at 0 and never fall: "
-                "for lengths 3 and 5, give [0, 3, 8]"
+                f"masks.packed's {name} must start at 0 and never decrease: "
+                "for lengths 3 and 5, pass [0, 3, 8]"
             )
         if host[-1] > tokens:
             raise ShapeError(
@@ -273,16 +277,16 @@ def _boundaries(name: str, values: Array, tokens: int, space: Space) -> Array:
 def _array(rule: Rule, frame: Frame) -> Term:
     array = rule.arrays[0]
     if type_name(array) != "bool":
-        mend = (
+        fix = (
             "For a tokenizer's attention_mask, use masks.padding(attention_mask)"
             if is_integer(array)
             else "To add it to the scores, pass it as bias="
         )
-        raise TypeError(f"mask has type {type_name(array)}, not bool (True = visible). {mend}")
+        raise TypeError(f"mask must be bool (True = visible), not {type_name(array)}. {fix}")
     if array.ndim == 3 and len(frame.scores) > 3:
         raise ShapeError(
             f"mask {tuple(array.shape)} is 3-D against scores {frame.scores}, so its first axis "
-            "could be the batch or the heads. Give mask[:, None] for the batch, or mask[None] "
+            "could be the batch or the heads. Pass mask[:, None] for the batch, or mask[None] "
             "for the heads"
         )
     if tuple(array.shape) == (frame.batch, frame.n_k) and frame.batch not in (1, frame.n_q):

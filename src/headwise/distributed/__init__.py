@@ -3,7 +3,7 @@
 from headwise.core.errors import needs_extra
 
 with needs_extra("torch"):
-    from headwise.distributed.call import attention
+    from headwise.distributed.entry import attention
     from headwise.distributed.sharding import shard, unshard
 
 __all__ = ["attention", "shard", "unshard"]

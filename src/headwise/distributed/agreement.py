@@ -1,4 +1,4 @@
-"""Failing together. A rank that raised alone would leave the others waiting for it."""
+"""Checks across ranks. A rank that raised alone would leave the others waiting for it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ class _Failure(NamedTuple):
     message: str
 
 
-def place_in(group: Group) -> tuple[int, int]:
+def rank_and_size(group: Group) -> tuple[int, int]:
     """(this process's rank, the number of ranks)."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
@@ -34,12 +34,12 @@ def place_in(group: Group) -> tuple[int, int]:
 
 
 @contextmanager
-def together(group: Group) -> Iterator[list[Facts]]:
+def raising_on_all_ranks(group: Group) -> Iterator[list[Facts]]:
     """Run checks on every rank. If they raise on any, raise on all.
 
     The block appends this rank's facts to the list. Afterwards it holds every rank's, in order.
     """
-    _, size = place_in(group)
+    _, size = rank_and_size(group)
     facts: list[Any] = []
     cause = None
     try:
@@ -55,13 +55,13 @@ def together(group: Group) -> Iterator[list[Facts]]:
         raise failures[0].kind(f"on {where}: {failures[0].message}") from cause
 
 
-def require_same(facts: Sequence[Facts], name: str, mend: str) -> None:
+def require_same(facts: Sequence[Facts], name: str, fix: str) -> None:
     values = [rank_facts.get(name) for rank_facts in facts]
     distinct = list(dict.fromkeys(values))
     if len(distinct) > 1:
         sides = "; ".join(f"{value} on {_ranks_with(values, value)}" for value in distinct)
         kind = ShapeError if "shape" in name else ValueError
-        raise kind(f"the ranks disagree on {name}: {sides}. {mend}")
+        raise kind(f"the ranks disagree on {name}: {sides}. {fix}")
 
 
 def shape_without_tokens(x: Tensor, dim: int) -> str:
@@ -74,7 +74,7 @@ def check_transport(x: Tensor, group: Group) -> None:
     backend = str(dist.get_backend(group))
     if x.is_meta or backend == ("nccl" if x.is_cpu else "gloo"):
         raise ValueError(
-            f"a {backend} group cannot pass on tensors that are on {x.device}; "
+            f"a {backend} group cannot send tensors that are on {x.device}; "
             "use gloo for the CPU and nccl for GPUs"
         )
 

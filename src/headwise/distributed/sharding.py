@@ -18,11 +18,11 @@ def shard(x: Tensor, dim: int = -2, *, group: Group = None, zigzag: bool = False
 
     `shard(torch.arange(n), 0)` gives their positions in the sequence.
     """
-    rank, size = agreement.place_in(group)
+    rank, size = agreement.rank_and_size(group)
     each, spare = divmod(_count_tokens(x, dim), size)
     lengths = [each + (other < spare) for other in range(size)]
-    runs = layout.runs_by_rank(lengths, zigzag)[rank]
-    return torch.cat([x.narrow(dim, run.start, run.length) for run in runs], dim)
+    segments = layout.segments_by_rank(lengths, zigzag)[rank]
+    return torch.cat([x.narrow(dim, segment.start, segment.length) for segment in segments], dim)
 
 
 def unshard(x: Tensor, dim: int = -2, *, group: Group = None, zigzag: bool = False) -> Tensor:
@@ -31,30 +31,32 @@ def unshard(x: Tensor, dim: int = -2, *, group: Group = None, zigzag: bool = Fal
     A gradient flows back to this rank's slice alone, which is right when every rank computes the
     same loss from the result.
     """
-    with agreement.together(group) as facts:
+    with agreement.raising_on_all_ranks(group) as facts:
         tokens = _count_tokens(x, dim)
         agreement.check_transport(x, group)
         shared = {
             "the shape": agreement.shape_without_tokens(x, dim),
-            "the type": str(x.dtype),
+            "the dtype": str(x.dtype),
             "zigzag": bool(zigzag),
         }
         facts.append({**shared, "tokens": tokens})
     for name in shared:
         agreement.require_same(facts, name, "Only the number of tokens may differ")
 
-    rank, _ = agreement.place_in(group)
+    rank, _ = agreement.rank_and_size(group)
     lengths = [rank_facts["tokens"] for rank_facts in facts]
     pieces = []  # empty ones too: a rank without tokens must still join the backward pass
-    for owner, runs in enumerate(layout.runs_by_rank(lengths, zigzag)):
+    for owner, segments in enumerate(layout.segments_by_rank(lengths, zigzag)):
         shape = list(x.shape)
         shape[dim] = lengths[owner]
         flat = x.new_empty(math.prod(shape))
         if owner == rank:
             flat.view(shape).copy_(x.detach())
-        dist.broadcast(flat.view(torch.uint8), group=group, group_src=owner)  # bytes: any type goes
+        dist.broadcast(
+            flat.view(torch.uint8), group=group, group_src=owner
+        )  # bytes: any dtype works
         held = x if owner == rank else flat.view(shape)
-        pieces += [(run.start, run.of(held, dim)) for run in runs]
+        pieces += [(segment.start, segment.of(held, dim)) for segment in segments]
     return torch.cat([piece for _, piece in sorted(pieces, key=itemgetter(0))], dim)
 
 
@@ -62,5 +64,5 @@ def _count_tokens(x: Tensor, dim: int) -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a torch tensor, not {type(x).__name__}")
     if not -x.ndim <= whole_number("dim", dim) < x.ndim:
-        raise ShapeError(f"x {tuple(x.shape)} has no axis {dim}; give the tokens' axis as dim")
+        raise ShapeError(f"x {tuple(x.shape)} has no axis {dim}; pass the token axis as dim")
     return x.shape[dim]

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from headwise import backends
 from headwise.core.arrays import to_numpy
 from headwise.heads import scores
-from headwise.heads.capture import Call
+from headwise.heads.capture import Capture
 from headwise.heads.layers import Layer, Layers, title
 from headwise.heads.model_inputs import Sources
 from headwise.viewer import explorer
@@ -84,19 +85,19 @@ def zoom(layer: Layer, head: int, entry: int, queries: range, keys: range) -> di
     return {"max": np.where(hidden, -1, largest), "sum": np.where(hidden, -1, mean).astype("f4")}
 
 
-def _dense(call: Call, dtype: str) -> dict[str, Any]:
+def _dense(call: Capture, dtype: str) -> dict[str, Any]:
     weights = to_numpy(call.weights())[0]
     rows, columns = (np.arange(n + 1) for n in call.shape[2:])
     return {"max": explorer.encode(weights, _hidden(call, weights, rows, columns), dtype)}
 
 
-def _pooled(layer: Layer, call: Call, entry: int, plan: explorer.Plan) -> dict[str, Any]:
+def _pooled(layer: Layer, call: Capture, entry: int, plan: explorer.Plan) -> dict[str, Any]:
     _, _, n_q, n_k = call.shape
     summary: Any = layer.summary
     kept_top = 0 if summary.top_keys is None else summary.top_keys.shape[-1]
     kept_grid = None if summary.grid_max is None else summary.grid_max.shape[-2:]
     if not (layer._has_every_row and kept_grid == plan.grid and kept_top >= plan.top_k):
-        summary, entry = call.summarize(top_k=plan.top_k, grid=plan.grid), 0
+        summary, entry = backends.summarize(call.problem, top_k=plan.top_k, grid=plan.grid), 0
     largest, total = to_numpy(summary.grid_max[entry]), to_numpy(summary.grid_sum[entry])
     rows, columns = _edges(n_q, plan.grid[0]), _edges(n_k, plan.grid[1])
     hidden = _hidden(call, largest, rows, columns)
@@ -118,7 +119,9 @@ def _edges(n: int, cells: int) -> np.ndarray:
     return -(-np.arange(cells + 1) * n // cells)
 
 
-def _hidden(call: Call, largest: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _hidden(
+    call: Capture, largest: np.ndarray, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
     """The cells whose zero is the mask's doing, as far as their lower left corner tells."""
     queries, keys = np.meshgrid(rows[1:] - 1, columns[:-1], indexing="ij")
     return (largest == 0) & ~call.sees(queries.ravel(), keys.ravel()).reshape(largest.shape)

@@ -35,7 +35,7 @@ def loss_inputs(model: Any, tokenizer: Any, prompt: prompts.Prompt) -> dict[str,
         labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=prompts.IGNORED)
     if not (labels != prompts.IGNORED).any():
         raise ValueError("the text is too short to have a loss; give a longer one")
-    return {**inputs, **prompts.frugal(model, use_cache=False), "labels": labels}
+    return {**inputs, **prompts.supported_options(model, use_cache=False), "labels": labels}
 
 
 def loss_changes(

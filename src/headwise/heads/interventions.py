@@ -11,9 +11,9 @@ with needs_extra("models"):
     import torch
     from torch import Tensor
 
+from headwise import hooks
 from headwise.compat.acceleration import accelerated, attention_modules
-from headwise.heads.recorder import Sighting, find_layer, watch
-from headwise.hooks import intercept
+from headwise.heads.recorder import LayerCall, find_layer, record_pass
 
 __all__ = ["ablate"]
 
@@ -37,7 +37,7 @@ def ablate(
     if mode not in ("zero", "mean"):
         raise ValueError(f"mode must be 'zero' or 'mean', not {mode!r}")
     if mode == "zero" and reference is not None:
-        raise ValueError("reference is only for mode='mean'; give both, or neither")
+        raise ValueError("reference is only for mode='mean'; pass both, or neither")
     if mode == "mean" and not isinstance(reference, Mapping):
         raise ValueError(
             "mode='mean' needs reference=, the inputs to take the mean over, "
@@ -55,12 +55,12 @@ def mean_outputs(model: torch.nn.Module, inputs: Mapping[str, Any]) -> dict[int,
     sums: dict[int, Tensor] = {}
     counts: dict[int, int] = {}
 
-    def add(seen: Sighting) -> None:
+    def add(seen: LayerCall) -> None:
         real = seen.out.transpose(1, 2)[like(seen.real_queries, seen.out)]  # (tokens, heads, d_v)
         sums[seen.index] = sums.get(seen.index, 0) + real.sum(0, dtype=torch.float64)
         counts[seen.index] = counts.get(seen.index, 0) + len(real)
 
-    watch(model, inputs, add)
+    record_pass(model, inputs, add)
     return {index: total / counts[index] for index, total in sums.items() if counts[index]}
 
 
@@ -77,8 +77,8 @@ def replacing(
                 raise ValueError(f"reference sends no real token through layer {index}")
             _check_heads(index, chosen[index], len(means[index]))
 
-    def replace(proceed: Any, module: Any, *qkv: Tensor, **options: Any) -> Any:
-        result, index = proceed(*qkv, **options), layers[id(module)]
+    def replace(attention: Any, module: Any, *qkv: Tensor, **options: Any) -> Any:
+        result, index = attention(*qkv, **options), layers[id(module)]
         out, *lse = result if options.get("return_lse") else (result,)
         _check_heads(index, chosen[index], out.shape[-3])
         out = out.clone()  # the backward pass needs the original
@@ -86,7 +86,8 @@ def replacing(
         out[..., heads, :, :] = 0 if means is None else means[index][heads, None].to(out)
         return (out, *lse) if lse else out
 
-    with intercept([modules[index] for index in chosen], replace):
+    # On every thread, since streaming generation runs the model on one of its own.
+    with hooks.register([modules[index] for index in chosen], replace, all_threads=True):
         yield
 
 
@@ -96,7 +97,7 @@ def _by_layer(modules: Mapping[str, Any], heads: Iterable[Any]) -> dict[int, lis
     for pair in heads:
         if isinstance(pair, str) or not hasattr(pair, "__len__") or len(pair) != 2:
             raise TypeError(
-                f"heads is a list of (layer, head) pairs such as [(5, 1)]; got {pair!r}"
+                f"heads must be a list of (layer, head) pairs such as [(5, 1)]; got {pair!r}"
             )
         index, head = find_layer(names, pair[0]), whole_number("a head", pair[1], 0)
         chosen.setdefault(index, set()).add(head)

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from headwise import backends
 from headwise.core import summary
 from headwise.core.arrays import HOST
 from headwise.core.errors import DENSE_LIMIT
 from headwise.heads import scores
-from headwise.heads.capture import Call
-from headwise.heads.recorder import Sighting, find_layer
+from headwise.heads.capture import Capture
+from headwise.heads.recorder import LayerCall, find_layer
 
 
 class Layer:
@@ -29,10 +30,10 @@ class Layer:
     """
 
     def __init__(
-        self, seen: Sighting, call: int, ids: np.ndarray | None, rows: Any, top_k: int, grid: Any
+        self, seen: LayerCall, call: int, ids: np.ndarray | None, rows: Any, top_k: int, grid: Any
     ) -> None:
         self.index, self.name, self.kind, self.call = seen.index, seen.name, seen.kind, call
-        self._kept = Call.of(seen.q, seen.k, seen.options, seen.real_queries).copy()
+        self._kept = Capture.of(seen.q, seen.k, seen.options, seen.real_queries).copy()
         self._real_queries, self._real_keys = seen.real_queries, seen.real_keys
         self._has_every_row = rows is None
         _, self.heads, n_q, n_k = self._kept.shape
@@ -42,7 +43,9 @@ class Layer:
         targets = scores.role_keys(seen.real_queries, seen.real_keys, positions, ids)
         if isinstance(grid, int):
             grid = min(grid, max(n_q, 1)), min(grid, max(n_k, 1))
-        self.summary = self._kept.summarize(rows, top_k, grid, targets[:, None])
+        self.summary = backends.summarize(
+            self._kept.problem, rows=rows, top_k=top_k, grid=grid, targets=targets[:, None]
+        )
         chosen = summary.choose_rows(rows, n_q, HOST)
         self.scores = scores.head_scores(
             self.summary, targets[:, chosen], seen.real_queries[:, chosen], cross

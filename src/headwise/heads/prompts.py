@@ -116,7 +116,7 @@ def from_image(model: Any, name: str, path: Path) -> Prompt:
     return Prompt("an image", inputs)
 
 
-def frugal(model: Any, **options: Any) -> dict[str, Any]:
+def supported_options(model: Any, **options: Any) -> dict[str, Any]:
     """Those of the options that the model takes. They save the memory of unwanted outputs."""
     taken = inspect.signature(model.forward).parameters
     return {name: value for name, value in options.items() if name in taken}
@@ -160,8 +160,8 @@ def _tensor(model: Any, ids: list[int], what: str) -> Tensor:
 def check_takes(model: Any, wanted: str) -> None:
     if model.main_input_name != wanted:
         given = "text" if wanted == "input_ids" else "an image alone"
-        mend = {
+        fix = {
             "input_ids": "give it a text",
             "pixel_values": "give it an image (--image FILE, or pixel_values= in Python)",
         }.get(model.main_input_name, f"in Python, give headwise.survey {model.main_input_name}=")
-        raise ValueError(f"{type(model).__name__} does not take {given}; {mend}")
+        raise ValueError(f"{type(model).__name__} does not take {given}; {fix}")

@@ -1,7 +1,8 @@
-"""A model's attention modules: choosing among them, and watching one pass through them."""
+"""A model's attention modules: choosing among them, and recording one pass through them."""
 
 import inspect
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -10,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headwise import hooks
 from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.core.arrays import whole_number
-from headwise.heads.capture import Call
-from headwise.hooks import intercept
+from headwise.heads.capture import Capture
 
 _CROSS = re.compile("cross_?att|encdecatt|encoder_attn", re.IGNORECASE)
 _CONTEXT_ARGUMENTS = "key_value_states", "context"
 
 
-class Sighting(NamedTuple):
+class LayerCall(NamedTuple):
     """One call of one attention module."""
 
     index: int  # type: ignore[assignment]
@@ -60,29 +61,32 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
                 module.training = training
 
 
-def watch(
-    model: torch.nn.Module, inputs: Mapping[str, Any], on_call: Callable[[Sighting], None]
+def record_pass(
+    model: torch.nn.Module, inputs: Mapping[str, Any], on_call: Callable[[LayerCall], None]
 ) -> Any:
-    """Run one pass, and give its output. `on_call` hears of each call of attention."""
-    with evaluating(model), ExitStack() as hooks:
+    """Run one pass, and return its output. `on_call` gets each of its attention calls."""
+    with evaluating(model), ExitStack() as stack:
         modules = attention_modules(model)
-        watcher = _Watcher(modules, on_call)
+        recorder = _Recorder(modules, on_call)
         for module in modules.values():
-            hooks.enter_context(module.register_forward_pre_hook(watcher.enter, with_kwargs=True))
-        with intercept(modules.values(), watcher.attend):
+            stack.enter_context(module.register_forward_pre_hook(recorder.enter, with_kwargs=True))
+        with hooks.register(modules.values(), recorder.attend):
             return model(**inputs)
 
 
-class _Watcher:
-    def __init__(self, modules: Mapping[str, Any], on_call: Callable[[Sighting], None]) -> None:
+class _Recorder:
+    def __init__(self, modules: Mapping[str, Any], on_call: Callable[[LayerCall], None]) -> None:
         self.places = {id(module): place for place, module in enumerate(modules.values())}
         self.names = list(modules)
         self.on_call = on_call
+        self.thread = threading.get_ident()
         self.given_context = False
         self.last_queries = np.ones((0, 0), bool)
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Some modules serve as self- or as cross-attention, and only their arguments tell."""
+        if threading.get_ident() != self.thread:
+            return
         given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
         if isinstance(module, torch.nn.MultiheadAttention):
             query, key = given["query"], given["key"]
@@ -91,13 +95,13 @@ class _Watcher:
             self.given_context = any(given.get(x) is not None for x in _CONTEXT_ARGUMENTS)
 
     def attend(
-        self, proceed: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
+        self, attention: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
     ) -> Any:
-        result = proceed(q, k, v, **options)
+        result = attention(q, k, v, **options)
         out = result[0] if options.get("return_lse") else result
         if isinstance(module, torch.nn.MultiheadAttention):
             options = {"offset": 0, **options}  # its extra keys come after the tokens, not before
-        index, call = self.places[id(module)], Call.of(q, k, options)
+        index, call = self.places[id(module)], Capture.of(q, k, options)
         batch, _, n_q, n_k = call.shape
         cross = (
             self.given_context
@@ -114,11 +118,11 @@ class _Watcher:
                 queries = np.take_along_axis(keys, call.positions().clip(0, n_k - 1), 1)
         self.last_queries = queries
         kind = "cross" if cross else "self"
-        self.on_call(Sighting(index, self.names[index], kind, q, k, options, out, queries, keys))
+        self.on_call(LayerCall(index, self.names[index], kind, q, k, options, out, queries, keys))
         return result
 
 
-def _neighbours(call: Call) -> list[np.ndarray]:
+def _neighbours(call: Capture) -> list[np.ndarray]:
     """For each key, its own query and those beside it. A key that none of them sees is padding.
 
     The mask is asked, not the inputs, since audio frames and patches have no attention_mask.
@@ -128,6 +132,6 @@ def _neighbours(call: Call) -> list[np.ndarray]:
     return [(own + step).clip(0, n_q - 1) for step in (0, -1, 1)]
 
 
-def _seen_by(call: Call, candidates: list[np.ndarray]) -> np.ndarray:
+def _seen_by(call: Capture, candidates: list[np.ndarray]) -> np.ndarray:
     keys = np.arange(call.shape[-1])
     return np.logical_or.reduce([call.sees(queries, keys).any(1) for queries in candidates])

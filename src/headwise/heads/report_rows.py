@@ -9,10 +9,10 @@ from headwise.heads.layers import Layers, title
 from headwise.heads.passages import Passage
 from headwise.viewer.text import plain_numbers
 
-Record = dict[str, Any]
+Row = dict[str, Any]
 
 
-def head_records(layers: Layers) -> list[Record]:
+def head_records(layers: Layers) -> list[Row]:
     return [
         {
             "id": f"{title(layer)}.{head}",
@@ -28,7 +28,7 @@ def head_records(layers: Layers) -> list[Record]:
     ]
 
 
-def passage_records(passages: list[Passage]) -> list[Record]:
+def passage_records(passages: list[Passage]) -> list[Row]:
     return [
         {
             **passage._asdict(),
@@ -39,20 +39,20 @@ def passage_records(passages: list[Passage]) -> list[Record]:
     ]
 
 
-def falling(heads: list[Record], column: str) -> list[Record]:
+def sorted_descending(heads: list[Row], column: str) -> list[Row]:
     return sorted(heads, key=lambda head: (head[column] is None, -(head[column] or 0)))
 
 
-def labelled(heads: list[Record]) -> dict[str, list[str]]:
+def labelled(heads: list[Row]) -> dict[str, list[str]]:
     """For each role that some head has, those heads, the clearest first."""
     found = {
-        role: [head["id"] for head in falling(heads, role) if role in head["labels"]]
+        role: [head["id"] for head in sorted_descending(heads, role) if role in head["labels"]]
         for role in scores.ROLES
     }
     return {role: ids for role, ids in found.items() if ids}
 
 
-def to_csv(records: list[Record]) -> str:
+def to_csv(records: list[Row]) -> str:
     columns = [name for name in records[0] if name != "id"]  # a spreadsheet takes 7.10 for 7.1
     stream = io.StringIO()
     writer = csv.writer(stream)

@@ -1,4 +1,4 @@
-"""What a head does, as a few numbers, and the labels that those numbers earn."""
+"""What a head does, as a few numbers, and the labels that follow from them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -33,7 +33,7 @@ def role_keys(
     Padding is stepped over, so a padded sequence scores as it does alone.
 
     Args:
-        positions: (batch, n_q), or None for cross-attention, whose queries stand on no key.
+        positions: (batch, n_q), or None for cross-attention, whose queries have none.
         ids: The tokens of the keys, (batch, n_k), if they are known.
     """
     targets = np.full((*real_queries.shape, len(ROLES)), -1)
@@ -41,7 +41,7 @@ def role_keys(
         keys = np.flatnonzero(real)
         if not len(keys):
             continue
-        roles = np.full((len(real), len(ROLES)), -1)  # for the query that stands on each key
+        roles = np.full((len(real), len(ROLES)), -1)  # for the query at each key's position
         previous, following, first, duplicate, induction = roles.T
         first[:] = keys[0]
         if positions is None:

@@ -56,7 +56,7 @@ def listen(port: int) -> socket.socket:
 
 
 def serve(survey: Survey, listener: socket.socket, announce: Callable[[str], None]) -> None:
-    """Serve until interrupted. `announce` hears the address."""
+    """Serve until interrupted. `announce` is called with the address."""
     server = uvicorn.Server(uvicorn.Config(create_app(survey), log_level="warning"))
     announce(f"http://{HOST}:{listener.getsockname()[1]}/")
     server.run(sockets=[listener])

@@ -15,7 +15,7 @@ from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.heads import explorer_data
 from headwise.heads.layers import Layer, Layers
 from headwise.heads.model_inputs import Sources
-from headwise.heads.recorder import Sighting, find_layer, watch
+from headwise.heads.recorder import LayerCall, find_layer, record_pass
 from headwise.viewer import explorer, page
 from headwise.viewer.files import write_atomically
 
@@ -83,14 +83,14 @@ def survey(
         found: list[Layer] = []
         calls: Counter[int] = Counter()
 
-        def keep(seen: Sighting) -> None:
+        def keep(seen: LayerCall) -> None:
             if seen.index in wanted:
                 _, side = sources.sides(seen.name, seen.kind)
                 ids = sources.ids(seen.name, side, seen.real_keys.shape)
                 found.append(Layer(seen, calls[seen.index], ids, rows, top_k, grid))
                 calls[seen.index] += 1
 
-        output = watch(model, inputs, keep)
+        output = record_pass(model, inputs, keep)
     if wanted and not found:
         raise ValueError("the pass ran none of the chosen attention modules; check the inputs")
     return Survey(output, Layers(names, found), sources)

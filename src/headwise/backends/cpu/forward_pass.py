@@ -1,85 +1,75 @@
-"""A forward call, planned and packed, with the addresses of q, k, v and the output left open."""
+"""Forward: allocate the results, plan the launch, and run it."""
 
 import math
-from array import array
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from headwise.backends.cpu import abi, isa, packing, schedule, threads
-from headwise.backends.cpu.abi import Call, Forward, Merge, address, operand, word_of
+from headwise.backends.cpu import isa, packing, schedule, threads
+from headwise.backends.cpu.abi import ForwardArgs
 from headwise.backends.cpu.jit import disk_cache
+from headwise.backends.cpu.operands import address, layout, operand
+from headwise.core import arrays
 from headwise.core.arrays import Array
 from headwise.core.problem import Problem
-
-_Q, _K, _V = (word_of(Forward, "call") + word_of(Call, name) for name in "qkv")
-_OUT, _STATS = word_of(Forward, "out"), word_of(Forward, "stats")
-_MERGED, _PARTS, _PART_STATS = (word_of(Merge, name) for name in ("out", "parts", "part_stats"))
-
-
-class _Merging(NamedTuple):
-    """The second step of a call whose keys are split."""
-
-    kernel: disk_cache.Kernel
-    record: array
-    parts_bytes: int
-    stats_bytes: int
+from headwise.core.sizes import Sizes
 
 
 class Launch(NamedTuple):
+    """A planned call, with the addresses of q, k, v and the output left open."""
+
     kernel: disk_cache.Kernel
-    record: array
+    args: ForwardArgs
+    sizes: Sizes
     work: int
     threads: int
-    merging: _Merging | None
-    alive: list[Any]  # what the records point to
+    alive: list[Any]  # what `args` points to
 
     def run(self, q: Array, k: Array, v: Array, out: Array) -> None:
-        """The arrays have the shapes, strides and types that it was planned for."""
-        record, merging = self.record[:], self.merging
-        record[_Q], record[_K], record[_V] = address(q), address(k), address(v)
-        if merging is None:
-            record[_OUT] = address(out)
-            threads.run(self.kernel, record, self.threads)
+        """The arrays have the shapes, strides and dtypes that it was planned for."""
+        args = ForwardArgs.from_buffer_copy(self.args)
+        params = args.params
+        params.q.address, params.k.address, params.v.address = address(q), address(k), address(v)
+        args.out.address = address(out)
+        if args.splits == 1:
+            threads.run(self.kernel, args, self.threads)
             return
-        scratch, merge = (
-            np.empty(merging.parts_bytes + merging.stats_bytes, "u1"),
-            merging.record[:],
-        )
-        record[_OUT] = merge[_PARTS] = address(scratch)
-        record[_STATS] = merge[_PART_STATS] = record[_OUT] + merging.parts_bytes
-        merge[_MERGED] = address(out)
-        threads.run(self.kernel, record, self.threads)
-        threads.run(merging.kernel, merge, threads.worth(merging.parts_bytes))
+        partials = np.empty(args.splits * args.split_step, np.uint8)
+        args.partials.address = address(partials)
+        threads.run(self.kernel, args, self.threads)
+        args.next_job, args.n_jobs = 0, math.prod(self.sizes.rows)
+        threads.run(disk_cache.load("combine", q), args, threads.worth(partials.size))
 
 
-def plan(problem: Problem, out: Array, stats: Array | None, training: bool) -> Launch:
-    sizes, double, alive = problem.sizes, out.itemsize == 8, list[Any]([problem.terms])
-    work = schedule.work(sizes)
+def forward(
+    problem: Problem, *, wide: bool = False, with_stats: bool = True
+) -> tuple[Array, Array]:
+    sizes, q = problem.sizes, problem.q
+    dtype = arrays.accumulation_type(q)
+    out = arrays.empty_heads(q, sizes.out, dtype)
+    stats = arrays.empty(q, (*sizes.rows, 2), dtype) if with_stats else None
+    if 0 not in sizes.rows:
+        plan(problem, out, stats, training=wide).run(q, problem.k, problem.v, out)
+    return out if wide else arrays.cast(out, q.dtype), stats
+
+
+def plan(problem: Problem, out: Array, stats: Array | None, training: bool = False) -> Launch:
+    alive: list[Any] = []
+    args = ForwardArgs(out=operand(out), stats=operand(stats), params=packing.pack(problem, alive))
+    return plan_jobs(args, problem.sizes, problem.q, alive, training)
+
+
+def plan_jobs(
+    args: ForwardArgs, sizes: Sizes, q: Array, alive: list[Any], training: bool = False
+) -> Launch:
+    """Fill in the part of `args` that says how the work is divided."""
+    work, itemsize = schedule.work(sizes), arrays.accumulation_bytes(q)
     n_threads = threads.worth(work)
-    cut = schedule.plan_forward(sizes, isa.current(), out.itemsize, n_threads, training)
-    steps, merging = (0, 0), None
-    if cut.splits > 1:
-        merge = Merge.pack(
-            abi.queue(math.prod(sizes.rows)),
-            abi.axes(sizes.lead),
-            len(sizes.lead),
-            sizes.heads,
-            sizes.n_q,
-            sizes.d_v,
-            cut.splits,
-            0,
-            0,
-            operand(out),
-            operand(stats),
-        )
-        # The first kernel writes each split's results, laid out like these, one after another.
-        out, stats = (np.empty((*sizes.rows, n), f"f{out.itemsize}") for n in (sizes.d_v, 2))
-        steps = out.nbytes, stats.nbytes
-        sizes_in_bytes = (cut.splits * step for step in steps)
-        merging = _Merging(disk_cache.kernel("combine", double), array("q", merge), *sizes_in_bytes)
-    call = packing.describe(problem, alive, cut.block_rows, cut.key_block)
-    results = operand(out), operand(stats), *steps
-    record = Forward.pack(abi.queue(cut.jobs), cut.splits, cut.split_keys, *results, call)
-    kernel = disk_cache.kernel(cut.kernel, double)
-    return Launch(kernel, array("q", record), work, n_threads, merging, alive)
+    jobs = schedule.plan_forward(sizes, isa.current(), itemsize, n_threads, training)
+    args.n_jobs, args.splits, args.split_keys = jobs.count, jobs.splits, jobs.split_keys
+    args.params.block_rows, args.params.key_block = jobs.block_rows, jobs.key_block
+    if jobs.splits > 1 and not args.split_step:
+        one_split = np.empty((*sizes.rows, sizes.d_v + 2), f"f{itemsize}")
+        args.partials = layout(one_split.shape, one_split.strides, one_split.dtype)
+        args.split_step = one_split.nbytes
+    return Launch(disk_cache.load(jobs.kernel, q), args, sizes, work, n_threads, alive)

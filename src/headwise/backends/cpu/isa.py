@@ -10,11 +10,11 @@ class Isa(NamedTuple):
     name: str
     register_bytes: int
     tile_registers: int  # across one row of a tile; six rows of sums and one operand must fit
-    key_block: int  # keys to a score tile, which with its queries should stay in the L1 cache
-    few_rows: int  # up to this many query rows a key head, the decode kernel is the faster
+    key_block: int  # keys per score tile, which with its queries should stay in the L1 cache
+    few_rows: int  # up to this many query rows per KV head, the decode kernel is the faster
 
     def lanes(self, itemsize: int) -> int:
-        """Queries to a tile."""
+        """Queries per tile."""
         return self.register_bytes * self.tile_registers // itemsize
 
 
@@ -26,6 +26,15 @@ ISAS = {
         Isa("neon", register_bytes=16, tile_registers=4, key_block=96, few_rows=8),
     ]
 }
+
+
+class KernelSpec(NamedTuple):
+    """One compiled kernel."""
+
+    name: str  # of its module in kernels/
+    dtype: str  # that it accumulates in
+    isa: Isa
+
 
 DECODE_LANES = 4
 DECODE_KEY_BLOCK = 64

@@ -1,70 +1,93 @@
-"""Calls with few queries, where checking and planning would take much of the time.
+"""The launch cache, for calls with few queries, whose time goes to validating and planning.
 
-A call with the shapes, strides and options of an earlier one is valid if that one was, and differs
-only in its addresses. So the earlier one's launch is kept, and run again.
+A call with the same queries' layout and options as an earlier one reuses its launch. The keys'
+count and strides, the offset and the mask are launch arguments, so a growing KV cache still hits.
 """
 
-from operator import attrgetter
 from typing import Any, NamedTuple
 
-from headwise.backends.cpu import backward_pass, forward_pass, isa, threads
+from headwise.backends.cpu import forward_pass, isa, packing, threads
+from headwise.backends.cpu.abi import ForwardArgs
+from headwise.backends.cpu.forward_pass import Launch
+from headwise.backends.cpu.operands import layout
 from headwise.core import arrays, problem
-from headwise.core.arrays import Array
-from headwise.core.problem import Options
-from headwise.masks import Mask
+from headwise.core.arrays import Array, strides
+from headwise.core.mask import Mask
+from headwise.core.options import Options
 
-_MOST_KEPT = 64
-_MOST_QUERIES = 256
-_PLAIN_NUMBERS = int, float, type(None)
+_MAX_ENTRIES = 64
+_MAX_QUERIES = 256
+_MAX_MASK_BYTES = 2**16  # the cache keeps no larger mask alive
+_PLAIN = frozenset([int, float, type(None)])
 
 
-class _Kept(NamedTuple):
-    launch: forward_pass.Launch
-    shape: tuple[int, ...]
+class _Entry(NamedTuple):
+    launch: Launch
+    arguments: Any  # those that the launch was last given
     out_is_like_q: bool
-    mask: Mask | None  # its id may be in the key
 
 
-_kept: dict[Any, _Kept] = {}
+_entries: dict[Any, _Entry] = {}
 
 
 def attention(q: Array, k: Array, v: Array, options: Options) -> Array:
-    """The output alone, for inputs on the CPU that have passed `problem.take_inputs`."""
-    key = _key(q, k, v, options)
-    kept = _kept.get(key)
-    if kept is None or kept.launch.threads != threads.worth(kept.launch.work):
-        call = problem.build(q, k, v, options)
-        if key is None or call.sizes.n_q > _MOST_QUERIES or 0 in call.sizes.rows:
-            return backward_pass.forward(call, with_stats=False)[0]
-        out = arrays.empty_heads(q, call.sizes.out, arrays.accumulation_type(q))
-        like_q = all(of(out) == of(q) for of in (attrgetter("dtype", "shape"), arrays.strides))
-        launch = forward_pass.plan(call, out, None, training=False)
-        if len(_kept) >= _MOST_KEPT:
-            _kept.clear()
-        kept = _kept[key] = _Kept(launch, call.sizes.out, like_q, options.mask)
-    elif kept.out_is_like_q:
-        out = arrays.library(q).empty_like(q)
-    else:
-        out = arrays.empty_heads(q, kept.shape, arrays.accumulation_type(q))
-    kept.launch.run(q, k, v, out)
-    return out if kept.out_is_like_q else arrays.cast(out, q.dtype)
-
-
-def _key(q: Array, k: Array, v: Array, options: Options) -> Any:
-    """All that the record depends on, or None if that includes the values of an array."""
-    mask, offset, bias, scale, softcap, alibi, sinks, dropout, _ = options
-    if not (
-        bias is alibi is sinks is softcap is None
-        and type(dropout) is float
-        and not dropout
-        and type(scale) in _PLAIN_NUMBERS
-        and (offset is None or type(offset) is int)
+    mask, offset, *others = options
+    types = type(offset), *map(type, others)  # 1 == 1.0, but only one of them may be valid
+    mask = () if mask is None else mask._identity() if isinstance(mask, Mask) else None
+    if mask is None or options.dropout or not _PLAIN.issuperset(types):
+        return forward_pass.forward(problem.build(q, k, v, options), with_stats=False)[0]
+    key = q.dtype, q.shape, strides(q), isa.current(), types, *others
+    arguments = k.shape, v.shape, strides(k), strides(v), mask, offset
+    entry = _entries.get(key)
+    if entry and (
+        entry.arguments != arguments or entry.launch.threads != threads.worth(entry.launch.work)
     ):
+        launch = _with_arguments(entry.launch, q, k, v, options)
+        entry = launch and _keep(key, _Entry(launch, arguments, entry.out_is_like_q))
+    if not entry:
+        return _miss(key, arguments, problem.build(q, k, v, options))
+    if entry.out_is_like_q:
+        out = arrays.library(q).empty_like(q)
+        entry.launch.run(q, k, v, out)
+        return out
+    out = arrays.empty_heads(q, entry.launch.sizes.out, arrays.accumulation_type(q))
+    entry.launch.run(q, k, v, out)
+    return arrays.cast(out, q.dtype)
+
+
+def _miss(key: Any, arguments: Any, call: problem.Problem) -> Array:
+    q, sizes = call.q, call.sizes
+    if (
+        sizes.n_q > _MAX_QUERIES
+        or 0 in sizes.rows
+        or not _PLAIN.issuperset(map(type, call.options))
+    ):
+        return forward_pass.forward(call, with_stats=False)[0]
+    out = arrays.empty_heads(q, sizes.out, arrays.accumulation_type(q))
+    launch = forward_pass.plan(call, out, None)
+    launch.run(q, call.k, call.v, out)
+    _keep(key, _Entry(launch, arguments, (out.dtype, out.shape, strides(out)) == key[:3]))
+    return arrays.cast(out, q.dtype)
+
+
+def _with_arguments(old: Launch, q: Array, k: Array, v: Array, options: Options) -> Launch | None:
+    """None if k and v differ from the old ones in more than their token count and strides."""
+    sizes, frame, terms = problem.lower_mask(q, k, v, options)
+    if sizes != old.sizes._replace(n_k=sizes.n_k):
         return None
-    if mask is not None:
-        mask = mask._identity() if isinstance(mask, Mask) else None
-        if mask is None:
-            return None
-    steps = arrays.strides
-    layout = q.shape, k.shape, v.shape, steps(q), steps(k), steps(v)
-    return type(q), q.dtype, layout, mask, offset, scale, isa.current().name
+    args, alive = ForwardArgs.from_buffer_copy(old.args), list[Any]()
+    params = args.params
+    params.n_k, params.offset = sizes.n_k, frame.offset
+    params.k, params.v = layout(k.shape, strides(k), k.dtype), layout(v.shape, strides(v), v.dtype)
+    packing.pack_mask(params, terms, q, alive)
+    return forward_pass.plan_jobs(args, sizes, q, alive)
+
+
+def _keep(key: Any, entry: _Entry) -> _Entry:
+    if len(_entries) >= _MAX_ENTRIES:
+        _entries.clear()
+    if sum(getattr(x, "nbytes", 0) for x in entry.launch.alive) <= _MAX_MASK_BYTES:
+        _entries[key] = entry
+    else:  # the next call packs its mask again
+        _entries[key] = entry._replace(launch=entry.launch._replace(alive=[]), arguments=None)
+    return entry

@@ -1,101 +1,91 @@
-"""A Problem as the record that kernels read."""
+"""A Problem as the `Params` that kernels read. What they point to is added to `alive`."""
 
+import ctypes
 import math
 from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import abi, threads
-from headwise.backends.cpu.abi import ABSENT, ARRAY, IDS, SPAN, Call, Scan, Test, operand
+from headwise.backends.cpu import threads
+from headwise.backends.cpu.abi import ARRAY, IDS, SPAN, DropoutParams, MaskTest, Params, ScanArgs
 from headwise.backends.cpu.jit import disk_cache
+from headwise.backends.cpu.operands import operand
 from headwise.core import dropout
 from headwise.core.arrays import Array, strides
+from headwise.core.options import SCORE_OPTIONS
 from headwise.core.problem import Problem
+from headwise.core.spans import Term
 
-_NO_MASK = Test.pack(SPAN, ABSENT, ABSENT)
+_NO_MASK = (MaskTest * 1)(MaskTest(SPAN))
 _MIN_SCANNED_KEYS = 32  # with fewer, there is no tile to skip
 _SCAN_JOB_ELEMENTS = 2**16
 
 
-def describe(
-    problem: Problem,
-    alive: list[Any],
-    block_rows: int,
-    key_block: int,
-    chosen: np.ndarray | None = None,
-) -> bytes:
-    """The packed Call. It points into arrays that are added to `alive`.
+def pack(problem: Problem, alive: list[Any], chosen: np.ndarray | None = None) -> Params:
+    """The query heads of a GQA group share tiles, unless the rows are `chosen` queries."""
+    sizes, options, params = problem.sizes, problem.options, Params()
+    params.lead, params.n_lead, params.heads = sizes.lead[::-1], len(sizes.lead), sizes.heads
+    params.n_q, params.n_k, params.d_k, params.d_v = sizes.n_q, sizes.n_k, sizes.d_k, sizes.d_v
+    params.kv_group = params.group = sizes.group
+    params.n_rows = sizes.group * sizes.n_q
+    if chosen is not None:
+        params.group, params.n_rows, params.chosen = 1, len(chosen), operand(chosen)
+    params.q, params.k, params.v = operand(problem.q), operand(problem.k), operand(problem.v)
+    if isinstance(options.offset, np.ndarray):
+        params.offsets = operand(options.offset)
+    else:
+        params.offset = options.offset
+    for name, option in SCORE_OPTIONS.items():
+        if (value := getattr(options, name)) is not None:
+            setattr(params.options, name, operand(value) if option.is_array else value)
+    params.dropout.threshold = -1
+    if rate := options.dropout:
+        seeds = dropout.seed_words(options.seed)
+        params.dropout = DropoutParams(
+            dropout.threshold(rate), dropout.keep_scale(rate), *seeds, *problem.origin
+        )
+    if options.bias is not None:
+        params.bias_extents = operand(_scan(options.bias, sizes.n_k, problem.q, alive))
+    pack_mask(params, problem.terms, problem.q, alive)
+    return params
 
-    The query heads of a group share tiles, unless the rows are `chosen` queries.
-    """
-    sizes, offset = problem.sizes, problem.offset
+
+def pack_mask(params: Params, terms: tuple[Term, ...], q: Array, alive: list[Any]) -> None:
     tests = []
-    for term in problem.terms:
-        tests.append(Test.pack(SPAN, operand(term.start), operand(term.stop)))
-        tests += [Test.pack(ARRAY, operand(x), _scan(x, problem, alive)) for x in term.arrays]
-        tests += [Test.pack(IDS, operand(ours), operand(theirs)) for ours, theirs in term.ids]
-    rate, kv_group, per_entry = problem.dropout, sizes.group, isinstance(offset, np.ndarray)
-    first_seed, second_seed = dropout.seed_words(problem.seed) if rate else (0, 0)
-    return Call.pack(
-        abi.axes(sizes.lead),
-        len(sizes.lead),
-        sizes.heads,
-        kv_group if chosen is None else 1,
-        kv_group,
-        sizes.n_q,
-        sizes.n_k,
-        sizes.d_k,
-        sizes.d_v,
-        kv_group * sizes.n_q if chosen is None else len(chosen),
-        block_rows,
-        key_block,
-        0 if per_entry else offset,
-        problem.scale,
-        problem.softcap,
-        dropout.threshold(rate) if rate else -1,
-        dropout.gain(rate) if rate else 1.0,
-        first_seed,
-        second_seed,
-        problem.origin[0],
-        problem.origin[1],
-        operand(problem.q),
-        operand(problem.k),
-        operand(problem.v),
-        operand(offset) if per_entry else ABSENT,
-        operand(chosen),
-        operand(problem.bias),
-        ABSENT if problem.bias is None else _scan(problem.bias, problem, alive),
-        operand(problem.alibi),
-        operand(problem.sinks),
-        len(problem.terms) or 1,
-        len(tests) or 1,
-        b"".join(tests) or _NO_MASK,
-    )
+    for term in terms:
+        tests.append(MaskTest(SPAN, operand(term.start), operand(term.stop)))
+        for x in term.arrays:
+            tests.append(MaskTest(ARRAY, operand(x), operand(_scan(x, params.n_k, q, alive))))
+        tests += [MaskTest(IDS, operand(ours), operand(theirs)) for ours, theirs in term.ids]
+    packed = (MaskTest * len(tests))(*tests) if tests else _NO_MASK
+    for term in terms:
+        term.map(alive.append)
+    alive.append(packed)
+    params.n_terms, params.n_tests = len(terms) or 1, len(packed)
+    params.tests = ctypes.addressof(packed)
 
 
-def _scan(array: Array, problem: Problem, alive: list[Any]) -> bytes:
-    """Find each row's visible stretch once, for all the heads that share the row."""
-    n_k, double = problem.sizes.n_k, problem.q.itemsize == 8
+def _scan(array: Array, n_k: int, q: Array, alive: list[Any]) -> np.ndarray | None:
+    """Find each row's range of visible keys once, for all the heads that share the row."""
     if n_k < _MIN_SCANNED_KEYS:
-        return ABSENT
-    steps = strides(array)
-    stored = [size if step else 1 for size, step in zip(array.shape, steps, strict=True)]
+        return None
+    stored = [size if step else 1 for size, step in zip(array.shape, strides(array), strict=True)]
     *lead, heads, n_rows, n_columns = [1] * (3 - len(stored)) + stored
     extents = np.empty((*lead, heads, n_rows, 3), np.int32)
     alive.append(extents)
     total, job_rows = extents.size // 3, max(1, _SCAN_JOB_ELEMENTS // n_columns)
-    scan = Scan.pack(
-        abi.queue(math.ceil(total / job_rows)),
-        abi.axes(tuple(lead)),
-        len(lead),
-        heads,
-        n_rows,
-        total,
-        job_rows,
-        n_columns,
-        n_k,
-        operand(array),
-        operand(extents),
+    args = ScanArgs(
+        n_jobs=math.ceil(total / job_rows),
+        lead=tuple(lead[::-1]),
+        n_lead=len(lead),
+        heads=heads,
+        n_rows=n_rows,
+        total_rows=total,
+        job_rows=job_rows,
+        n_columns=n_columns,
+        n_k=n_k,
+        array=operand(array),
+        extents=operand(extents),
     )
-    threads.run(disk_cache.kernel("scan", double), scan, threads.worth(4 * total * n_columns))
-    return operand(extents)
+    threads.run(disk_cache.load("scan", q), args, threads.worth(4 * total * n_columns))
+    return extents

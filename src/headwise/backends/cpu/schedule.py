@@ -5,12 +5,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from headwise.backends.cpu.isa import DECODE_KEY_BLOCK, DECODE_LANES, Isa
-from headwise.core.problem import Sizes
+from headwise.core.sizes import Sizes
 
 _BLOCK_BYTES = 2**20  # a block's queries and sums may pass the L2 cache: they are read in order
 _MAX_BLOCK_ROWS = 512
 _JOBS_PER_THREAD = 8  # so that uneven jobs even out
-_SPLIT_JOBS = 64  # with few rows, the keys are split until there are about this many jobs
+_SPLIT_JOBS = 64  # with few rows, split-K cuts the keys until there are about this many jobs
 _MIN_SPLIT_KEYS = 960  # whole key blocks, of either kernel
 _SPLIT_ROWS = 64
 
@@ -21,7 +21,7 @@ class ForwardPlan(NamedTuple):
     key_block: int
     splits: int
     split_keys: int
-    jobs: int
+    count: int
 
 
 class PartsPlan(NamedTuple):
@@ -40,48 +40,48 @@ def plan_forward(
     sizes: Sizes, isa: Isa, itemsize: int, threads: int, training: bool = False
 ) -> ForwardPlan:
     """Splits depend on the sizes alone, so the output's bits do not depend on the threads."""
-    streams, rows = math.prod(sizes.lead) * sizes.kv_heads, sizes.group * sizes.n_q
+    batch_heads, rows = math.prod(sizes.lead) * sizes.kv_heads, sizes.group * sizes.n_q
     splits = 1
     if rows <= _SPLIT_ROWS:
-        splits = max(1, min(_SPLIT_JOBS // streams, sizes.n_k // _MIN_SPLIT_KEYS))
+        splits = max(1, min(_SPLIT_JOBS // batch_heads, sizes.n_k // _MIN_SPLIT_KEYS))
     # Backward must get the same scores to the last bit, and decode sums them in another order.
     if rows <= isa.few_rows and not training:
         kernel, block_rows, key_block = "decode", _round_up(rows, DECODE_LANES), DECODE_KEY_BLOCK
     else:
-        wanted = _ceil(threads * _JOBS_PER_THREAD, streams * splits) if threads > 1 else 1
+        wanted = _ceil(threads * _JOBS_PER_THREAD, batch_heads * splits) if threads > 1 else 1
         row_bytes = (sizes.d_k + sizes.d_v) * itemsize
         block_rows = _block_rows(rows, row_bytes, isa.lanes(itemsize), wanted)
         kernel, key_block = "prefill", isa.key_block
     split_keys = _round_up(_ceil(sizes.n_k, splits), key_block)
-    jobs = streams * splits * _ceil(rows, block_rows)
+    jobs = batch_heads * splits * _ceil(rows, block_rows)
     return ForwardPlan(kernel, block_rows, key_block, splits, split_keys, jobs)
 
 
-def plan_backward(sizes: Sizes, teams: int, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
-    """Row blocks and key blocks are each dealt into `parts` hands.
+def plan_backward(sizes: Sizes, groups: int, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
+    """Row blocks and key blocks are each partitioned round-robin into `parts`.
 
-    In round r, job p takes the rows of hand p against the keys of hand p + r. No two jobs of a
+    In round r, job p takes the rows of part p against the keys of part p + r. No two jobs of a
     round share a query or a key, so gradients add up in place, in a fixed order.
     """
     rows, lanes = sizes.group * sizes.n_q, isa.lanes(itemsize)
     most = max(1, min(_ceil(rows, lanes), _ceil(sizes.n_k, isa.key_block)))
-    parts = _fewest_parts(teams, threads, most)
+    parts = _fewest_parts(groups, threads, most)
     row_bytes = (3 * sizes.d_k + 2 * sizes.d_v) * itemsize
     return PartsPlan(_block_rows(rows, row_bytes, lanes, 4 * parts if parts > 1 else 1), parts)
 
 
 def plan_summary(sizes: Sizes, rows: int, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
-    """A head's row blocks are dealt into `parts` hands, each with its own sums over the rows."""
+    """A head's row blocks go round-robin into `parts`, each with its own sums over the rows."""
     lanes = isa.lanes(itemsize)
     parts = _fewest_parts(math.prod(sizes.lead) * sizes.heads, threads, _ceil(rows, lanes))
     wanted = 8 * parts if parts > 1 else 1
     return PartsPlan(_block_rows(rows, 2 * sizes.d_k * itemsize, lanes, wanted), parts)
 
 
-def _fewest_parts(streams: int, threads: int, most: int) -> int:
+def _fewest_parts(batch_heads: int, threads: int, most: int) -> int:
     """The fewest parts for which equal jobs keep the threads busy 90% of the time."""
     for parts in range(1, min(threads, most)):
-        if streams * parts >= max(threads, 0.9 * _round_up(streams * parts, threads)):
+        if batch_heads * parts >= max(threads, 0.9 * _round_up(batch_heads * parts, threads)):
             return parts
     return min(threads, most)
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import abi, isa, packing, schedule, threads
-from headwise.backends.cpu.abi import Summarize, operand
+from headwise.backends.cpu import isa, packing, schedule, threads
+from headwise.backends.cpu.abi import SummarizeArgs
 from headwise.backends.cpu.jit import disk_cache
+from headwise.backends.cpu.operands import operand
 from headwise.core import arrays
 from headwise.core.arrays import Array
 from headwise.core.problem import Problem
@@ -52,7 +53,7 @@ def summarize(problem: Problem, request: Request) -> Summary:
 
 
 def _real(problem: Problem) -> Any:
-    return np.float64 if problem.q.itemsize == 8 else np.float32
+    return np.dtype(f"f{arrays.accumulation_bytes(problem.q)}")
 
 
 def _threads(problem: Problem, request: Request) -> int:
@@ -60,7 +61,7 @@ def _threads(problem: Problem, request: Request) -> int:
 
 
 def _plan(problem: Problem, request: Request) -> schedule.PartsPlan:
-    rows, itemsize = max(len(request.rows), 1), max(problem.q.itemsize, 4)
+    rows, itemsize = max(len(request.rows), 1), arrays.accumulation_bytes(problem.q)
     n_threads = _threads(problem, request)
     return schedule.plan_summary(problem.sizes, rows, isa.current(), itemsize, n_threads)
 
@@ -69,16 +70,12 @@ def _run(
     problem: Problem, request: Request, plan: schedule.PartsPlan, results: dict[str, np.ndarray]
 ) -> None:
     sizes, alive, chosen = problem.sizes, list[Any](), np.ascontiguousarray(request.rows)
-    given = {**results, "targets": request.targets}
-    names = [name for name, kind in Summarize.__annotations__.items() if kind is abi.Operand]
-    args = Summarize.pack(
-        abi.queue(math.prod(sizes.lead) * sizes.heads * plan.parts),
-        plan.parts,
-        min(request.top_k, sizes.n_k),
-        0 if request.targets is None else request.targets.shape[-1],
-        *(request.grid or (0, 0)),
-        *(operand(given.get(name)) for name in names),
-        packing.describe(problem, alive, plan.block_rows, isa.current().key_block, chosen),
-    )
-    kernel = disk_cache.kernel("summarize", problem.q.itemsize == 8)
-    threads.run(kernel, args, _threads(problem, request))
+    args = SummarizeArgs(**{name: operand(x) for name, x in results.items()})
+    args.params = packing.pack(problem, alive, chosen)
+    args.params.block_rows, args.params.key_block = plan.block_rows, isa.current().key_block
+    args.n_jobs, args.parts = math.prod(sizes.lead) * sizes.heads * plan.parts, plan.parts
+    args.top_k = min(request.top_k, sizes.n_k)
+    args.grid_rows, args.grid_columns = request.grid or (0, 0)
+    if request.targets is not None:
+        args.targets, args.n_targets = operand(request.targets), request.targets.shape[-1]
+    threads.run(disk_cache.load("summarize", problem.q), args, _threads(problem, request))

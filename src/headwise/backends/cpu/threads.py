@@ -5,10 +5,10 @@ import ctypes
 import os
 import sys
 import threading
-from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from headwise.backends.cpu.abi import KernelArgs
 from headwise.backends.cpu.jit.disk_cache import Kernel
 
 # Waking the pool costs about as much as this many multiply-adds, so each thread should get more.
@@ -42,18 +42,17 @@ def worth(work: int) -> int:
     return 1 if work < 2 * _WORK_PER_THREAD else min(available(), work // _WORK_PER_THREAD)
 
 
-def run(kernel: Kernel, record: bytes | array, threads: int) -> None:
-    """Run all the jobs of a record that starts with a Queue. An array is used up."""
-    words = record if isinstance(record, array) else array("q", record)
-    address, threads = words.buffer_info()[0], min(threads, words[1])
+def run(kernel: Kernel, args: KernelArgs, threads: int) -> None:
+    """Run the jobs from `args.next_job` on."""
+    address, threads = ctypes.addressof(args), min(threads, args.n_jobs)
     if threads <= 1:
         kernel.run(None, None, None, address)
     else:
         pool, calls = _started(), ctypes.byref(ctypes.c_size_t(threads))
         with pool.guard:
             pool.parallel_for(kernel.address, None, calls, None, address, 0, 0, threads)
-    if words[0] < words[1]:
-        raise MemoryError("no memory is left for the attention kernel's scratch")
+    if args.next_job < args.n_jobs:
+        raise MemoryError("out of memory for the attention kernel's workspace")
 
 
 def _started() -> _Pool:

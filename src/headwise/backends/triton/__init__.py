@@ -1,10 +1,10 @@
-"""Attention on NVIDIA GPUs, in Triton. This module has the shape of `backends.Backend`.
+"""The GPU backend: FlashAttention-2-style kernels for NVIDIA GPUs, in Triton.
 
 operands.py        a Problem as kernel arguments, and how kernels address them
 scores.py          the one score tile: mask, softcap, bias, ALiBi, dropout
-sums.py            products of tiles, and accurate running sums
+sums.py            products of tiles, and compensated running sums
 runs.py            which tiles are empty, full or partial
-forward_pass.py    the output, with the keys split over programs when queries are few
+forward_pass.py    the output, with split-K when queries are few
 backward_pass.py   the gradients
 summaries.py       weights and their statistics
 tiles.py           tile sizes
@@ -15,7 +15,7 @@ from headwise.core.errors import needs_extra
 
 with needs_extra("gpu"):
     from headwise.backends.triton.backward_pass import backward
-    from headwise.backends.triton.forward_pass import forward
+    from headwise.backends.triton.forward_pass import attention, forward
     from headwise.backends.triton.summaries import summarize, weights
 
-__all__ = ["backward", "forward", "summarize", "weights"]
+__all__ = ["attention", "backward", "forward", "summarize", "weights"]

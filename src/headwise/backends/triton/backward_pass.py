@@ -31,7 +31,7 @@ from headwise.backends.triton.runs import (
     planned_run,
     query_run,
 )
-from headwise.backends.triton.scores import LOG2_E, any_along, finite_top, kept, score, visible
+from headwise.backends.triton.scores import LOG2_E, any_along, kept, safe_max, score, visible
 from headwise.backends.triton.sums import add, add_product, pair_products, start_sum
 from headwise.core import arrays
 from headwise.core.problem import Problem
@@ -99,21 +99,22 @@ def _empty_gradient(x: torch.Tensor, problem: Problem, dtype: torch.dtype) -> to
 def _bias_gradient(
     problem: Problem, call: Call, upstream: Upstream, chip: device.Chip
 ) -> torch.Tensor:
-    assert problem.bias is not None
-    *streams, n_q, n_k = scores = problem.sizes.scores
-    *own, rows, columns = ((1,) * len(scores) + problem.bias.shape)[-len(scores) :]
+    *batch_heads, n_q, n_k = scores = problem.sizes.scores
+    *own, rows, columns = ((1,) * len(scores) + problem.options.bias.shape)[-len(scores) :]
     if 0 in scores:
-        return upstream.rows.delta.new_zeros(problem.bias.shape)
+        return upstream.rows.delta.new_zeros(problem.options.bias.shape)
     sum_keys = columns < n_k
     sum_queries = rows < n_q and not sum_keys
-    if sum_keys or sum_queries:  # linear in the tokens already, so every stream can have its own
-        own = streams
+    if sum_keys or sum_queries:  # linear in the tokens already, so every head can have its own
+        own = batch_heads
     d_bias = upstream.rows.delta.new_empty((*own, 1 if sum_queries else n_q, columns))
 
-    # Row i lists the streams that share the bias's i-th matrix.
-    numbers = torch.arange(math.prod(streams), dtype=torch.int32, device=d_bias.device)
-    shared_last = sorted(range(len(own)), key=lambda axis: own[axis] < streams[axis])
-    sharers = numbers.view(streams).permute(shared_last).reshape(math.prod(own), -1).contiguous()
+    # Row i lists the heads that share the bias's i-th matrix.
+    numbers = torch.arange(math.prod(batch_heads), dtype=torch.int32, device=d_bias.device)
+    shared_last = sorted(range(len(own)), key=lambda axis: own[axis] < batch_heads[axis])
+    sharers = (
+        numbers.view(batch_heads).permute(shared_last).reshape(math.prod(own), -1).contiguous()
+    )
 
     def run(size: tiles.Tiles) -> None:
         query_tiles, key_tiles = math.ceil(n_q / size.queries), math.ceil(n_k / size.keys)
@@ -135,8 +136,8 @@ def _bias_gradient(
 def _load_rows(call: Call, upstream: Upstream, at: Place) -> tl.tuple:
     """For each query: its largest logit, and minus the base-2 log of its sum."""
     pairs = upstream.rows.stats + 2 * row_index(call, at.entry, at.head, at.queries)
-    top = finite_top(tl.load(pairs, at.queries < call.n_q, 0.0))
-    return top, tl.load(pairs + 1, at.queries < call.n_q, 0.0) * -LOG2_E
+    row_max = safe_max(tl.load(pairs, at.queries < call.n_q, 0.0))
+    return row_max, tl.load(pairs + 1, at.queries < call.n_q, 0.0) * -LOG2_E
 
 
 @triton.jit
@@ -174,7 +175,7 @@ def _differentiate(
     if call.dropout is not None:
         keep = kept(call.dropout, call, at)
         survivors = tl.where(keep, weights, 0.0)
-        d_weights = tl.where(keep, d_weights * call.dropout.gain, 0.0)
+        d_weights = tl.where(keep, d_weights * call.dropout.keep_scale, 0.0)
     d_logits = weights * (d_weights - delta)
     return survivors, d_logits, d_logits * slope
 
@@ -216,16 +217,16 @@ def _query_gradients(
         else:
             run = planned_run(plan, call, entry, head, tile, index)
         sees = sees | (run.inner_first < run.inner_last)
-        for edge in tl.static_range(2):
-            for step in range(count_tiles(run, edge)):
-                first_key = nth_tile(run, step, edge) * KEYS
+        for partial in tl.static_range(2):
+            for step in range(count_tiles(run, partial)):
+                first_key = nth_tile(run, step, partial) * KEYS
                 keys = first_key + tl.arange(0, KEYS)
                 at = Place(entry, head, queries, keys[None, :], first_key)
                 k = load_vectors(call.k, k_start, keys[:, None], call.n_k)
                 v = load_vectors(call.v, v_start, keys[:, None], call.n_k)
                 products, d_weights = pair_products(q, k), pair_products(d_out, v)
                 d_scores = _differentiate(call, at, rows, delta, products, d_weights)[2]
-                if edge:
+                if partial:
                     shown = visible(call, at)
                     d_scores = tl.where(shown, d_scores, 0.0)
                     k = tl.where(any_along(shown, 0)[:, None], k, 0.0)  # 0 * NaN is NaN
@@ -248,17 +249,17 @@ def _key_gradients(
     KEYS: tl.constexpr,
 ) -> None:
     """Its score tiles are transposed: keys down, queries across."""
-    entry, key_head, tile = find_program(n_tiles, call.heads // call.group)
+    entry, kv_head, tile = find_program(n_tiles, call.heads // call.group)
     first_key = tile * KEYS
     keys = first_key + tl.arange(0, KEYS)[:, None]
-    k = load_vectors(call.k, locate(call.k, call, entry, key_head), keys, call.n_k)
-    v = load_vectors(call.v, locate(call.v, call, entry, key_head), keys, call.n_k)
+    k = load_vectors(call.k, locate(call.k, call, entry, kv_head), keys, call.n_k)
+    v = load_vectors(call.v, locate(call.v, call, entry, kv_head), keys, call.n_k)
 
     k_total = start_sum(tl.full([KEYS, call.k.lanes], 0, tl.float32))
     v_total = start_sum(tl.full([KEYS, call.v.lanes], 0, tl.float32))
     seen = tl.full([KEYS], 0, tl.int1)
     for member in range(call.group):
-        head = key_head * call.group + member
+        head = kv_head * call.group + member
         q_start = locate(call.q, call, entry, head)
         d_out_start = locate(upstream.d_out, call, entry, head)
         for index in range(count_runs(plan, call, entry, head, tile)):
@@ -267,9 +268,9 @@ def _key_gradients(
             else:
                 run = planned_run(plan, call, entry, head, tile, index)
             seen = seen | (run.inner_first < run.inner_last)
-            for edge in tl.static_range(2):
-                for step in range(count_tiles(run, edge)):
-                    queries = nth_tile(run, step, edge) * QUERIES + tl.arange(0, QUERIES)
+            for partial in tl.static_range(2):
+                for step in range(count_tiles(run, partial)):
+                    queries = nth_tile(run, step, partial) * QUERIES + tl.arange(0, QUERIES)
                     at = Place(entry, head, queries[None, :], keys, first_key)
                     q = load_vectors(call.q, q_start, queries[:, None], call.n_q)
                     d_out = load_vectors(upstream.d_out, d_out_start, queries[:, None], call.n_q)
@@ -277,7 +278,7 @@ def _key_gradients(
                     weights, _d_logits, d_scores = _differentiate(
                         call, at, rows, delta, pair_products(k, q), pair_products(v, d_out)
                     )
-                    if edge:
+                    if partial:
                         shown = visible(call, at)
                         weights = tl.where(shown, weights, 0.0)
                         d_scores = tl.where(shown, d_scores, 0.0)
@@ -290,9 +291,9 @@ def _key_gradients(
     k_total = tl.where(seen[:, None], k_total.rounded * call.scale, 0.0)
     v_total = tl.where(seen[:, None], v_total.rounded, 0.0)
     if call.dropout is not None:
-        v_total *= call.dropout.gain
-    store_vectors(dk, locate(dk, call, entry, key_head), keys, call.n_k, k_total)
-    store_vectors(dv, locate(dv, call, entry, key_head), keys, call.n_k, v_total)
+        v_total *= call.dropout.keep_scale
+    store_vectors(dk, locate(dk, call, entry, kv_head), keys, call.n_k, k_total)
+    store_vectors(dv, locate(dv, call, entry, kv_head), keys, call.n_k, v_total)
 
 
 @triton.jit(do_not_specialize=["query_tiles", "key_tiles", "steps"])
@@ -315,18 +316,18 @@ def _bias_gradients(
     )
     total = start_sum(tl.full([QUERIES, KEYS], 0, tl.float32))
     for step in range(steps):
-        stream = matrix if SUM_QUERIES or SUM_KEYS else tl.load(sharers + matrix * steps + step)
-        entry, head = stream // call.heads, stream % call.heads
+        batch_head = matrix if SUM_QUERIES or SUM_KEYS else tl.load(sharers + matrix * steps + step)
+        entry, head = batch_head // call.heads, batch_head % call.heads
         first_key = (key_tile + step if SUM_KEYS else key_tile) * KEYS
         queries = (step if SUM_QUERIES else query_tile) * QUERIES + tl.arange(0, QUERIES)[:, None]
         keys = first_key + tl.arange(0, KEYS)
         at = Place(entry, head, queries, keys[None, :], first_key)
         shown = visible(call, at)
         if tl.max(shown.to(tl.int32)) != 0:
-            key_head = head // call.group
+            kv_head = head // call.group
             q = load_vectors(call.q, locate(call.q, call, entry, head), queries, call.n_q)
-            k = load_vectors(call.k, locate(call.k, call, entry, key_head), keys[:, None], call.n_k)
-            v = load_vectors(call.v, locate(call.v, call, entry, key_head), keys[:, None], call.n_k)
+            k = load_vectors(call.k, locate(call.k, call, entry, kv_head), keys[:, None], call.n_k)
+            v = load_vectors(call.v, locate(call.v, call, entry, kv_head), keys[:, None], call.n_k)
             d_out_start = locate(upstream.d_out, call, entry, head)
             d_out = load_vectors(upstream.d_out, d_out_start, queries, call.n_q)
             rows, delta = _load_rows(call, upstream, at), _load_delta(call, upstream, at)

@@ -32,17 +32,17 @@ def admit(problem: Problem) -> Chip:
         raise TypeError(f"the Triton kernels have no float64; convert with .float(), {on_cpu}")
     if head_size > MAX_HEAD_SIZE:
         raise ShapeError(
-            f"head size {head_size} is past the Triton kernels' limit of {MAX_HEAD_SIZE}; "
+            f"head size {head_size} exceeds the Triton kernels' limit of {MAX_HEAD_SIZE}; "
             f"use more heads, {on_cpu}"
         )
     if len(problem.terms) > MAX_TERMS:
         raise ValueError(
             f"this mask is a union of {len(problem.terms)} terms, over the Triton kernels' limit "
-            f"of {MAX_TERMS}; join some of them into one boolean array, {on_cpu}"
+            f"of {MAX_TERMS}; combine some of them into one boolean array, {on_cpu}"
         )
     if INTERPRETED and q.dtype == torch.bfloat16:
         raise TypeError(
-            "Triton's interpreter multiplies bfloat16 wrongly; under TRITON_INTERPRET=1 give "
+            "Triton's interpreter multiplies bfloat16 wrongly; under TRITON_INTERPRET=1 use "
             "float16 or float32"
         )
     return chip_of(q.device)
@@ -70,7 +70,7 @@ def launch(kernel: Any, programs: int, call: Any, *arguments: Any, **settings: A
     """Queue `programs` programs of `kernel` on the current stream of the call's device."""
     if programs > MAX_PROGRAMS:
         raise ShapeError(
-            f"this call has {programs} tiles, past a GPU's limit of {MAX_PROGRAMS}; split the batch"
+            f"this call has {programs} tiles, over a GPU's limit of {MAX_PROGRAMS}; split the batch"
         )
     if programs == 0:
         return

@@ -1,10 +1,11 @@
 """The output: an online softmax over tiles of keys.
 
-With few queries, as in decoding, one tile holds a whole group of query heads, so that each key is
-read once. With few tiles, the keys are split over programs and a second kernel merges the parts.
+With few queries, as in decoding, one tile holds a whole GQA group, so that each key is
+read once. With few tiles, split-K spreads the keys over programs and a second kernel combines them.
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -35,23 +36,28 @@ from headwise.backends.triton.scores import (
     HIDDEN,
     LOG2_E,
     any_along,
-    finite_top,
     kept,
+    safe_max,
     score,
     visible,
 )
 from headwise.backends.triton.sums import add, add_product, pair_products, scaled, start_sum
 from headwise.core import arrays
-from headwise.core.problem import Problem
+from headwise.core.options import Options
+from headwise.core.problem import Problem, build
 
 FEW_QUERIES = 16
 MAX_SPLITS = tl.constexpr(64)
-LEAST_TILES_IN_SPLIT = 4
+MIN_TILES_PER_SPLIT = 4
+
+
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: Options) -> torch.Tensor:
+    return forward(build(q, k, v, options, arrays.Space(q.device)))[0]
 
 
 def forward(
     problem: Problem, *, wide: bool = False, with_stats: bool = True
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+) -> tuple[torch.Tensor, Any]:
     chip, q, sizes = device.admit(problem), problem.q, problem.sizes
     out = arrays.empty_heads(q, sizes.out, torch.float32 if wide else q.dtype)
     stats = q.new_empty((*sizes.rows, 2), dtype=torch.float32)  # cheaper than a second variant
@@ -80,7 +86,7 @@ def forward(
         )
         if splits > 1:
             merged = call, target, target_stats, out_view, stats, splits
-            device.launch(_merge_splits, math.prod(sizes.rows), *merged, num_warps=8)
+            device.launch(_combine_splits, math.prod(sizes.rows), *merged, num_warps=8)
 
     if stats.numel():
         size = tiles.choose("forward", problem, chip)
@@ -93,7 +99,7 @@ def forward(
 def _count_splits(programs: int, key_tiles: int, chip: device.Chip) -> int:
     """Enough to give each multiprocessor two programs, while each part is worth its merging."""
     wanted = 2 * chip.multiprocessors // programs
-    return max(1, min(wanted, key_tiles // LEAST_TILES_IN_SPLIT, MAX_SPLITS.value))
+    return max(1, min(wanted, key_tiles // MIN_TILES_PER_SPLIT, MAX_SPLITS.value))
 
 
 @triton.jit(do_not_specialize=["n_tiles", "splits"])
@@ -112,20 +118,20 @@ def _attend(
     entry, head, part = find_program(
         n_tiles * splits, call.heads // call.group if PACKED else call.heads
     )
-    tile = n_tiles - 1 - part // splits  # under a causal mask the longest walks start first
+    tile = n_tiles - 1 - part // splits  # under a causal mask the longest loops start first
     queries = tile * QUERIES + tl.arange(0, QUERIES)[:, None]
     if PACKED:
-        key_head = head
-        head = key_head * call.group + queries % call.group
+        kv_head = head
+        head = kv_head * call.group + queries % call.group
         queries = queries // call.group
     else:
-        key_head = head // call.group
+        kv_head = head // call.group
     q = load_vectors(call.q, locate(call.q, call, entry, head), queries, call.n_q)
-    k_start, v_start = locate(call.k, call, entry, key_head), locate(call.v, call, entry, key_head)
+    k_start, v_start = locate(call.k, call, entry, kv_head), locate(call.v, call, entry, kv_head)
 
-    top = tl.full([QUERIES], HIDDEN, tl.float32)
-    total = start_sum(tl.full([QUERIES], 0, tl.float32))
-    weighted = start_sum(tl.full([QUERIES, call.v.lanes], 0, tl.float32))
+    row_max = tl.full([QUERIES], HIDDEN, tl.float32)
+    row_sum = start_sum(tl.full([QUERIES], 0, tl.float32))
+    acc = start_sum(tl.full([QUERIES, call.v.lanes], 0, tl.float32))
     for index in range(count_runs(plan, call, entry, head, tile)):
         if plan is None:
             run = key_run(call, entry, queries, KEYS)
@@ -133,42 +139,42 @@ def _attend(
             run = planned_run(plan, call, entry, head, tile, index)
         if SPLIT:
             run = share_of(run, part % splits, splits)
-        for edge in tl.static_range(2):
-            for step in range(count_tiles(run, edge)):
-                first_key = nth_tile(run, step, edge) * KEYS
+        for partial in tl.static_range(2):
+            for step in range(count_tiles(run, partial)):
+                first_key = nth_tile(run, step, partial) * KEYS
                 keys = first_key + tl.arange(0, KEYS)
                 at = Place(entry, head, queries, keys[None, :], first_key)
                 k = load_vectors(call.k, k_start, keys[:, None], call.n_k)
                 v = load_vectors(call.v, v_start, keys[:, None], call.n_k)
                 logits, _slope = score(call, at, pair_products(q, k))
-                if edge:
+                if partial:
                     shown = visible(call, at)
                     logits = tl.where(shown, logits, HIDDEN)
                     v = tl.where(any_along(shown, 0)[:, None], v, 0.0)  # 0 * NaN is NaN
 
-                new_top = tl.maximum(top, tl.max(logits, 1))
-                shift = finite_top(new_top)
+                new_max = tl.maximum(row_max, tl.max(logits, 1))
+                shift = safe_max(new_max)
                 # Subtract first: a bias of finfo.min times log2(e) would overflow.
-                powers = tl.exp2((logits - shift[:, None]) * LOG2_E)
-                shrink = tl.exp2((top - shift) * LOG2_E)
-                top, total = new_top, add(scaled(total, shrink), tl.sum(powers, 1))
+                p = tl.exp2((logits - shift[:, None]) * LOG2_E)
+                correction = tl.exp2((row_max - shift) * LOG2_E)
+                row_max, row_sum = new_max, add(scaled(row_sum, correction), tl.sum(p, 1))
                 if call.dropout is not None:
-                    powers = tl.where(kept(call.dropout, call, at), powers, 0.0)
-                weighted = add_product(scaled(weighted, shrink[:, None]), powers, v)
+                    p = tl.where(kept(call.dropout, call, at), p, 0.0)
+                acc = add_product(scaled(acc, correction[:, None]), p, v)
 
-    weighted, top, total = weighted.rounded, top[:, None], total.rounded[:, None]
+    acc, row_max, row_sum = acc.rounded, row_max[:, None], row_sum.rounded[:, None]
     if SPLIT:
         slots = queries * splits + part % splits
-        store_vectors(out, locate(out, call, entry, head), slots, call.n_q * splits, weighted)
+        store_vectors(out, locate(out, call, entry, head), slots, call.n_q * splits, acc)
         pairs = stats + 2 * (row_index(call, entry, head, queries) * splits + part % splits)
-        tl.store(pairs, top, queries < call.n_q)
-        tl.store(pairs + 1, total, queries < call.n_q)
+        tl.store(pairs, row_max, queries < call.n_q)
+        tl.store(pairs + 1, row_sum, queries < call.n_q)
     else:
-        _finish(call, out, stats, entry, head, queries, weighted, top, total)
+        _finish(call, out, stats, entry, head, queries, acc, row_max, row_sum)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _merge_splits(
+def _combine_splits(
     call: Call,
     parts: Vectors,
     part_stats: tl.tensor,
@@ -179,16 +185,16 @@ def _merge_splits(
     entry, head, query = find_program(call.n_q, call.heads)
     split = tl.arange(0, MAX_SPLITS)[:, None]
     pairs = part_stats + 2 * (row_index(call, entry, head, query) * splits + split)
-    tops, totals = tl.load(pairs, split < splits, HIDDEN), tl.load(pairs + 1, split < splits, 0.0)
+    maxima, sums = tl.load(pairs, split < splits, HIDDEN), tl.load(pairs + 1, split < splits, 0.0)
     start = locate(parts, call, entry, head)
-    weighted = load_vectors(parts, start, query * splits + split, (query + 1) * splits)
+    acc = load_vectors(parts, start, query * splits + split, (query + 1) * splits)
 
-    top = tl.max(tops, 0, keep_dims=True)
-    shares = tl.exp2((tops - finite_top(top)) * LOG2_E)
-    total = tl.sum(totals * shares, 0, keep_dims=True)
-    weighted = tl.sum(tl.where(totals == 0, 0.0, weighted * shares), 0, keep_dims=True)
+    row_max = tl.max(maxima, 0, keep_dims=True)
+    shares = tl.exp2((maxima - safe_max(row_max)) * LOG2_E)
+    row_sum = tl.sum(sums * shares, 0, keep_dims=True)
+    acc = tl.sum(tl.where(sums == 0, 0.0, acc * shares), 0, keep_dims=True)
     queries = query + tl.full([1, 1], 0, tl.int32)
-    _finish(call, out, stats, entry, head, queries, weighted, top, total)
+    _finish(call, out, stats, entry, head, queries, acc, row_max, row_sum)
 
 
 @triton.jit
@@ -199,25 +205,25 @@ def _finish(
     entry: tl.tensor,
     head: tl.tensor,
     queries: tl.tensor,
-    weighted: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
 ) -> None:
     """Add the sink, normalise and store. The last four arguments have a row for each query."""
-    sees_nothing = total == 0
-    factor = tl.full(total.shape, 1, tl.float32)
+    sees_nothing = row_sum == 0
+    factor = tl.full(row_sum.shape, 1, tl.float32)
     if call.sinks is not None:
         sink = read(call.sinks, call, Place(entry, head, queries, queries, entry)).to(tl.float32)
-        new_top = tl.maximum(top, sink)
-        shift = finite_top(new_top)
-        factor = tl.exp2((top - shift) * LOG2_E)
-        top, total = new_top, total * factor + tl.exp2((sink - shift) * LOG2_E)
+        new_max = tl.maximum(row_max, sink)
+        shift = safe_max(new_max)
+        factor = tl.exp2((row_max - shift) * LOG2_E)
+        row_max, row_sum = new_max, row_sum * factor + tl.exp2((sink - shift) * LOG2_E)
     if call.dropout is not None:
-        factor *= call.dropout.gain
-    total = tl.where(total == 0, 1.0, total)
-    values = tl.where(sees_nothing, 0.0, weighted * tl.div_rn(factor, total))
+        factor *= call.dropout.keep_scale
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    values = tl.where(sees_nothing, 0.0, acc * tl.div_rn(factor, row_sum))
     store_vectors(out, locate(out, call, entry, head), queries, call.n_q, values)
     pairs = stats + 2 * row_index(call, entry, head, queries)
     # A maximum skips NaN, which would leave such a row looking empty.
-    tl.store(pairs, tl.where(total != total, total, top), queries < call.n_q)
-    tl.store(pairs + 1, tl.log(total), queries < call.n_q)
+    tl.store(pairs, tl.where(row_sum != row_sum, row_sum, row_max), queries < call.n_q)
+    tl.store(pairs + 1, tl.log(row_sum), queries < call.n_q)

@@ -1,7 +1,7 @@
 """A Problem as kernel arguments, and how kernels address them.
 
 Triton compiles a kernel for each structure of these tuples, so a None costs nothing at run time.
-A `stream` is one head of one `entry`, and an entry is an index into the leading axes, in C order.
+A `batch_head` is one head of one `entry`, which is an index into the leading axes, in C order.
 
 Triton 3.6 sets two rules for these tuples:
 
@@ -10,7 +10,8 @@ Triton 3.6 sets two rules for these tuples:
   nested in it turn into None inside loops, which can change results without an error.
 """
 
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import triton
@@ -18,6 +19,7 @@ import triton.language as tl
 
 from headwise.backends.triton.tiles import padded
 from headwise.core import dropout
+from headwise.core.options import SCORE_OPTIONS
 from headwise.core.problem import Problem
 
 
@@ -47,40 +49,23 @@ class Vectors(NamedTuple):
     has_heads: Any = tl.constexpr(True)
 
 
-class Term(NamedTuple):
-    start: View
-    stop: View
-    arrays: tuple[View, ...]
-    ids: tuple[tuple[View, View], ...]
-
-
 class Dropout(NamedTuple):
     first_word: int  # each as `_unspecialised` packs it
     second_word: int
     first_query: int
     first_key: int
     threshold: int
-    gain: float
+    keep_scale: float
 
 
-class Call(NamedTuple):
-    q: Vectors
-    k: Vectors
-    v: Vectors
-    lead: tuple[int, ...]  # innermost first
-    heads: int
-    group: int
-    n_q: int
-    n_k: int
-    terms: tuple[Term, ...] | None
-    scale: float
-    softcap: float | None
-    bias: View | None
-    alibi: View | None
-    offset: View | None
-    sinks: View | None
-    dropout: Dropout | None
-    one_span: Any  # constant: whether one span for each query says all about what it sees
+if TYPE_CHECKING:
+
+    class Call(Any): ...
+else:
+    # q, k and v are Vectors, and `lead` has the innermost axis first. A score option is a float, a
+    # View or None. `one_span` is a constant: whether the mask is one span of keys for each query.
+    _FIELDS = "q k v lead heads group n_q n_k terms offset dropout"
+    Call = namedtuple("Call", [*_FIELDS.split(), *SCORE_OPTIONS, "one_span"])
 
 
 class Place(NamedTuple):
@@ -94,44 +79,28 @@ class Place(NamedTuple):
 
 
 def describe(problem: Problem) -> Call:
-    sizes = problem.sizes
+    sizes, options = problem.sizes, problem.options
 
-    def view(x: torch.Tensor) -> View:
-        return broadcast(x, problem)
+    def view(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        return broadcast(x.view(torch.uint8) if x.dtype == torch.bool else x, problem)
 
-    def optional(x: torch.Tensor | None) -> View | None:
-        return None if x is None else view(x)
-
-    terms = tuple(
-        Term(
-            view(term.start),
-            view(term.stop),
-            tuple(view(array.view(torch.uint8)) for array in term.arrays),
-            tuple((view(query_ids), view(key_ids)) for query_ids, key_ids in term.ids),
-        )
-        for term in problem.terms
-    )
-    offset = None if problem.alibi is None else problem.offset
+    offset = None if options.alibi is None else options.offset
     if isinstance(offset, int):
         offset = torch.full((1, 1), offset, device=problem.q.device)
     return Call(
-        vectors(problem.q, problem),
-        vectors(problem.k, problem),
-        vectors(problem.v, problem),
-        sizes.lead[::-1] or (1,),
-        sizes.heads,
-        sizes.group,
-        sizes.n_q,
-        sizes.n_k,
-        terms or None,
-        problem.scale,
-        problem.softcap or None,
-        optional(problem.bias),
-        optional(problem.alibi),
-        optional(offset),
-        optional(problem.sinks),
-        _describe_dropout(problem) if problem.dropout else None,
-        tl.constexpr(problem.bias is None and has_plain_mask(problem)),
+        *(vectors(x, problem) for x in (problem.q, problem.k, problem.v)),
+        lead=sizes.lead[::-1] or (1,),
+        heads=sizes.heads,
+        group=sizes.group,
+        n_q=sizes.n_q,
+        n_k=sizes.n_k,
+        terms=tuple(term.map(view) for term in problem.terms) or None,
+        offset=view(offset),
+        dropout=_describe_dropout(problem) if options.dropout else None,
+        one_span=tl.constexpr(options.bias is None and has_plain_mask(problem)),
+        **{name: view(getattr(options, name)) for name in SCORE_OPTIONS},
     )
 
 
@@ -161,10 +130,10 @@ def _strides(x: torch.Tensor, problem: Problem) -> tuple[tuple[int, ...], list[i
 
 
 def _describe_dropout(problem: Problem) -> Dropout:
-    words = map(_unspecialised, (*dropout.seed_words(problem.seed), *problem.origin))
+    words = map(_unspecialised, (*dropout.seed_words(problem.options.seed), *problem.origin))
     first, second, query, key = words
-    rate = problem.dropout
-    return Dropout(first, second, query, key, dropout.threshold(rate), dropout.gain(rate))
+    rate = problem.options.dropout
+    return Dropout(first, second, query, key, dropout.threshold(rate), dropout.keep_scale(rate))
 
 
 def _unspecialised(word: int) -> int:
@@ -184,8 +153,8 @@ def unpack_word(number: tl.tensor) -> tl.tensor:
 @triton.jit
 def find_program(tiles: tl.tensor, heads: tl.tensor) -> tl.tuple:
     """(entry, head, tile). Neighbouring programs read the same head, which the cache likes."""
-    stream = tl.program_id(0) // tiles
-    return stream // heads, stream % heads, tl.program_id(0) % tiles
+    batch_head = tl.program_id(0) // tiles
+    return batch_head // heads, batch_head % heads, tl.program_id(0) % tiles
 
 
 @triton.jit

@@ -1,12 +1,12 @@
 """Which tiles a program visits. All of it is worked out on the device, so no call waits.
 
-A program owns one tile of queries and walks along the keys, or the reverse. Its walk is a list of
+A program owns one tile of queries and loops over the keys, or the reverse. Its loop is a list of
 runs, and what lies between runs is empty:
 
     first     inner_first        inner_last     last
-      | edge tiles |   full tiles    | edge tiles |
+      |  partial   |      full       |  partial   |
 
-Only edge tiles evaluate the mask. A program that owns queries finds its one run from their spans.
+Only partial tiles evaluate the mask. A program that owns queries finds one run from their spans.
 Otherwise a plan lists the runs. It is made once for all the heads that share the mask.
 """
 
@@ -27,7 +27,7 @@ MAX_RUNS = tl.constexpr(16)  # keeps a plan linear in the tokens; the last run t
 SPANS_AT_ONCE = tl.constexpr(1024)
 
 
-class Run(NamedTuple):
+class TileRun(NamedTuple):
     first: Any
     inner_first: Any
     inner_last: Any
@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
 def make_plan(problem: Problem, call: Call, tiles: Tiles, *, by_keys: bool) -> View | None:
     """For each tile, the number of its runs and then the runs. None if no plan is needed."""
-    sizes, bias = problem.sizes, problem.bias
+    sizes, bias = problem.sizes, problem.options.bias
     # Looking at every element pays for a bias only if it is read more often than once anyway.
     shared_bias = bias is not None and bias.numel() < math.prod(sizes.scores)
     scan = shared_bias or not operands.has_plain_mask(problem)
@@ -76,20 +76,20 @@ def count_runs(plan: View, call: Call, entry: tl.tensor, head: tl.tensor, tile: 
 @triton.jit
 def planned_run(
     plan: View, call: Call, entry: tl.tensor, head: tl.tensor, tile: tl.tensor, index: tl.tensor
-) -> Run:
+) -> TileRun:
     slot = _listing(plan, call, entry, head, tile) + 1 + 4 * index
-    return Run(tl.load(slot), tl.load(slot + 1), tl.load(slot + 2), tl.load(slot + 3))
+    return TileRun(tl.load(slot), tl.load(slot + 1), tl.load(slot + 2), tl.load(slot + 3))
 
 
 @triton.jit
-def count_tiles(run: Run, EDGE: tl.constexpr) -> tl.tensor:
+def count_tiles(run: TileRun, PARTIAL: tl.constexpr) -> tl.tensor:
     inner = run.inner_last - run.inner_first
-    return run.last - run.first - inner if EDGE else inner
+    return run.last - run.first - inner if PARTIAL else inner
 
 
 @triton.jit
-def nth_tile(run: Run, step: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
-    if EDGE:
+def nth_tile(run: TileRun, step: tl.tensor, PARTIAL: tl.constexpr) -> tl.tensor:
+    if PARTIAL:
         tile = run.first + step
         tile = tl.where(tile < run.inner_first, tile, tile + (run.inner_last - run.inner_first))
     else:
@@ -98,7 +98,7 @@ def nth_tile(run: Run, step: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def share_of(run: Run, part: tl.tensor, parts: tl.tensor) -> Run:
+def share_of(run: TileRun, part: tl.tensor, parts: tl.tensor) -> TileRun:
     """One of `parts` consecutive pieces of a run."""
     length = tl.cdiv(run.last - run.first, parts)
     first = run.first + part * length
@@ -106,7 +106,7 @@ def share_of(run: Run, part: tl.tensor, parts: tl.tensor) -> Run:
 
 
 @triton.jit
-def key_run(call: Call, entry: tl.tensor, queries: tl.tensor, KEYS: tl.constexpr) -> Run:
+def key_run(call: Call, entry: tl.tensor, queries: tl.tensor, KEYS: tl.constexpr) -> TileRun:
     """The tiles of keys that these queries' spans reach."""
     n_k = tl.cast(call.n_k, tl.int32)
     first, inner_first, inner_last, last = n_k * 0, n_k * 0, n_k, n_k
@@ -128,7 +128,7 @@ def key_run(call: Call, entry: tl.tensor, queries: tl.tensor, KEYS: tl.constexpr
 @triton.jit
 def query_run(
     call: Call, entry: tl.tensor, first_key: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr
-) -> Run:
+) -> TileRun:
     """The tiles of queries whose spans reach the tile of keys at `first_key`."""
     n_q = tl.cast(call.n_q, tl.int32)
     first, inner_first, inner_last, last = n_q * 0, n_q * 0, n_q, n_q
@@ -182,7 +182,7 @@ def _write_plan(
             second_interior = full & (inner_first < inner_last) & (inner_last < tile)
             anew = some & ((last < tile) | second_interior) & (index < MAX_RUNS - 1)
             if anew:
-                _store_run(listing, index, Run(first, inner_first, inner_last, last))
+                _store_run(listing, index, TileRun(first, inner_first, inner_last, last))
             index += anew.to(tl.int32)
             first = tl.where(anew, tile, first)
             opens = anew | (full & (inner_first == inner_last))
@@ -190,7 +190,7 @@ def _write_plan(
             inner_last = tl.where(opens, tile, inner_last)
             inner_last += (full & (inner_last == tile)).to(tl.int32)
             last = tl.where(some, tile + 1, last)
-        _store_run(listing, index, Run(first, inner_first, inner_last, last))
+        _store_run(listing, index, TileRun(first, inner_first, inner_last, last))
     else:
         _store_run(listing, index, reach)
     tl.store(listing, index + 1)
@@ -228,7 +228,7 @@ def _listing(
 
 
 @triton.jit
-def _store_run(listing: tl.tensor, index: tl.tensor, run: Run) -> None:
+def _store_run(listing: tl.tensor, index: tl.tensor, run: TileRun) -> None:
     for field in tl.static_range(4):
         tl.store(listing + 1 + 4 * index + field, run[field])
 
@@ -241,7 +241,7 @@ def _in_tiles(
     inner_last: tl.tensor,
     last: tl.tensor,
     SIZE: tl.constexpr,
-) -> Run:
+) -> TileRun:
     """From tokens to tiles: the outer bounds round outward and the inner ones inward."""
     if not call.one_span:
         inner_first, inner_last = first * 0, first * 0
@@ -252,10 +252,10 @@ def _in_tiles(
 @triton.jit
 def _ordered(
     first: tl.tensor, inner_first: tl.tensor, inner_last: tl.tensor, last: tl.tensor
-) -> Run:
+) -> TileRun:
     last = tl.maximum(first, last)
     inner_first = tl.minimum(tl.maximum(inner_first, first), last)
-    return Run(first, inner_first, tl.minimum(tl.maximum(inner_last, inner_first), last), last)
+    return TileRun(first, inner_first, tl.minimum(tl.maximum(inner_last, inner_first), last), last)
 
 
 @triton.jit

@@ -5,9 +5,10 @@ import math
 import triton
 import triton.language as tl
 
-from headwise.backends.triton.operands import Call, Dropout, Place, Term, read, unpack_word
+from headwise.backends.triton.operands import Call, Dropout, Place, read, unpack_word
 from headwise.backends.triton.sums import LARGEST
 from headwise.core import dropout
+from headwise.core.spans import Term
 
 HIDDEN = tl.constexpr(-math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -87,19 +88,19 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finite_top(top: tl.tensor) -> tl.tensor:
+def safe_max(row_max: tl.tensor) -> tl.tensor:
     """What to subtract from a row's logits. In an empty row, -inf less -inf would be NaN."""
-    return tl.where(top == HIDDEN, 0.0, top)
+    return tl.where(row_max == HIDDEN, 0.0, row_max)
 
 
 @triton.jit
 def kept(pattern: Dropout, call: Call, at: Place) -> tl.tensor:
-    """The pattern that headwise/dropout.py defines."""
-    stream = tl.cast(at.entry * call.heads + at.head, tl.uint32)
+    """The pattern that core/dropout.py defines."""
+    batch_head = tl.cast(at.entry * call.heads + at.head, tl.uint32)
     query = at.queries.to(tl.uint32) + unpack_word(pattern.first_query)
     key = at.keys.to(tl.uint32) + unpack_word(pattern.first_key)
-    flip = _mix(_mix(stream + unpack_word(pattern.first_word)) + query)
-    shift = _mix(_mix(query + unpack_word(pattern.second_word)) + stream)
+    flip = _mix(_mix(batch_head + unpack_word(pattern.first_word)) + query)
+    shift = _mix(_mix(query + unpack_word(pattern.second_word)) + batch_head)
     bits = _mix((flip ^ _mix(key + GOLDEN)) + shift)
     return (bits >> 8).to(tl.int32) >= pattern.threshold
 

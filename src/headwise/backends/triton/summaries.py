@@ -21,7 +21,7 @@ BLOCK_ELEMENTS = 2**24  # how many weights `summarize` holds at once, unless one
 
 @torch.no_grad()
 def weights(problem: Problem, rows: Tensor) -> Tensor:
-    return _softmax_in_place(_logits(problem, rows), problem.sinks)
+    return _softmax_in_place(_logits(problem, rows), problem.options.sinks)
 
 
 @torch.no_grad()
@@ -29,25 +29,25 @@ def summarize(problem: Problem, request: Request) -> Summary:
     device.admit(problem)
     sizes, space = problem.sizes, Space(problem.q.device)
     rows, top_k, grid, targets = request
-    streams, n_k = sizes.rows[:-1], sizes.n_k
+    batch_heads, n_k = sizes.rows[:-1], sizes.n_k
 
     def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return problem.q.new_zeros((*streams, *shape), dtype=dtype)
+        return problem.q.new_zeros((*batch_heads, *shape), dtype=dtype)
 
     entropy, distance, received = zeros(len(rows)), zeros(len(rows)), zeros(n_k)
     top_keys, top_weights = zeros(len(rows), top_k, dtype=torch.int64) - 1, zeros(len(rows), top_k)
     at_targets = zeros(len(rows), 0 if targets is None else targets.shape[-1])
     grid_sum, grid_max = zeros(*grid or (0, 0)), zeros(*grid or (0, 0))
-    positions = spans.Frame(sizes.scores, problem.offset, space).positions()[..., rows, :]
+    positions = spans.Frame(sizes.scores, problem.options.offset, space).positions()[..., rows, :]
 
-    row_elements = math.prod(streams) * n_k
+    row_elements = math.prod(batch_heads) * n_k
     step = max(1, BLOCK_ELEMENTS // max(1, row_elements))
     for first in range(0, len(rows) if row_elements else 0, step):
         block = slice(first, first + step)
         logits = _logits(problem, rows[block])
         if top_k:
             top_keys[..., block, :n_k] = _largest(logits, min(top_k, n_k))
-        dense = _softmax_in_place(logits, problem.sinks)
+        dense = _softmax_in_place(logits, problem.options.sinks)
         entropy[..., block] = torch.special.entr(dense).sum(-1)
         distances = (positions[..., block, :] - space.arange(n_k)).abs()
         distance[..., block] = (dense * distances).sum(-1)
@@ -91,9 +91,9 @@ def _softmax_in_place(logits: Tensor, sinks: Tensor | None) -> Tensor:
     if logits.numel() == 0:
         return logits
     sink = logits.new_full((), -math.inf) if sinks is None else sinks.float()
-    top = torch.maximum(logits.amax(-1, keepdim=True), sink)
-    top.masked_fill_(top == -math.inf, 0)
-    total = logits.sub_(top).exp_().sum(-1, keepdim=True) + (sink - top).exp()
+    row_max = torch.maximum(logits.amax(-1, keepdim=True), sink)
+    row_max.masked_fill_(row_max == -math.inf, 0)
+    total = logits.sub_(row_max).exp_().sum(-1, keepdim=True) + (sink - row_max).exp()
     return logits.div_(total.masked_fill_(total == 0, 1))
 
 
@@ -133,8 +133,8 @@ def _write_logits(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    stream, row_tile, key_tile = find_program(key_tiles, row_tiles)
-    entry, head = stream // call.heads, stream % call.heads
+    batch_head, row_tile, key_tile = find_program(key_tiles, row_tiles)
+    entry, head = batch_head // call.heads, batch_head % call.heads
     slots = row_tile * QUERIES + tl.arange(0, QUERIES)[:, None]
     queries = tl.load(rows + slots, slots < n_rows, 0).to(tl.int32)
     keys = key_tile * KEYS + tl.arange(0, KEYS)
@@ -143,6 +143,6 @@ def _write_logits(
     k_start = locate(call.k, call, entry, head // call.group)
     k = load_vectors(call.k, k_start, keys[:, None], call.n_k)
     logits, _slope = score(call, at, pair_products(q, k))
-    cells = (stream.to(tl.int64) * n_rows + slots) * call.n_k + at.keys
+    cells = (batch_head.to(tl.int64) * n_rows + slots) * call.n_k + at.keys
     inside = (slots < n_rows) & (at.keys < call.n_k)
     tl.store(out + cells, tl.where(visible(call, at), logits, HIDDEN), inside)

@@ -56,8 +56,10 @@ def choose(kernel: str, problem: Problem, chip: Chip) -> Tiles:
     if problem.q.itemsize == 4 or len(problem.terms) > _FEW_TERMS:
         return _SMALL[column]
     tiles = (_HOPPER if chip.capability == 90 else _AMPERE)[kernel][column]
-    unshifted = problem.bias is None and problem.alibi is None
-    if unshifted and not (problem.softcap or problem.dropout or len(problem.terms) > 1):
+    unshifted = problem.options.bias is None and problem.options.alibi is None
+    if unshifted and not (
+        problem.options.softcap or problem.options.dropout or len(problem.terms) > 1
+    ):
         return tiles
     # Each of those takes registers for every score, so the steps of the walk are shorter.
     if kernel == "keys":

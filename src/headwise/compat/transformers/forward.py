@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from transformers.utils.output_capturing import _active_collector
 
 from headwise import autograd, backends, functional, hooks, masks, reference
-from headwise.compat.transformers import patterns
+from headwise.compat.transformers import falcon, patterns
 from headwise.compat.transformers.lazy_mask import LazyMask
-from headwise.core import problem
+from headwise.core import tracing
 from headwise.core.errors import ShapeError
+from headwise.core.options import Options
 from headwise.masks import Mask
 
 # Models pass on every keyword that they are given, so an unknown one cannot be an error.
@@ -71,12 +72,13 @@ def attention_forward(
     with_weights = _wants_weights(module, kwargs)
     if with_weights and "dropout" in options:  # so that they show what the output dropped
         options["seed"] = int(autograd.draw_seed())
+    attention = hooks.wrap(module, functional.attention)
     if query.dtype == key.dtype == value.dtype:
-        out = hooks.attend(module, query, key, value, **options)
-    else:  # a rotary embedding in float32 widens q and k
+        out = attention(query, key, value, **options)
+    else:  # RoPE in float32 widens q and k
         wide = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
-        out = hooks.attend(module, query.to(wide), key.to(wide), value.to(wide), **options)
-        out = out.to(value.dtype) if out.dtype == wide else out  # else autocast chose the type
+        out = attention(query.to(wide), key.to(wide), value.to(wide), **options)
+        out = out.to(value.dtype) if out.dtype == wide else out  # else autocast chose the dtype
     weights = _weights(query.to(out.dtype), key.to(out.dtype), options) if with_weights else None
     return out.transpose(1, 2).contiguous(), weights
 
@@ -96,16 +98,16 @@ def _given_mask(given: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
         rows_fit = n_q == query.shape[2] or (n_q == 1 and structure.same_for_all_queries)
         if rows_fit and n_k == key.shape[2] and batch == key.shape[0] and structure.dense is None:
             return {"mask": structure.mask, "offset": offset}
-        given = structure.written_out()
+        given = structure.materialize()
     if not isinstance(given, Tensor):
-        raise TypeError(f"attention_mask is a {type(given).__name__}; give headwise a tensor")
+        raise TypeError(f"attention_mask must be a tensor, not a {type(given).__name__}")
     if given.is_floating_point():
         return {"bias": given}
     if given.dtype == torch.bool and given.ndim == 4:
         return {"mask": given}
     raise TypeError(
         f"an attention layer got a {given.dtype} attention_mask of shape {tuple(given.shape)}; "
-        "give (batch, 1 or heads, n_q, n_k), either bool (True = visible) or floats to add"
+        "it must be (batch, 1 or heads, n_q, n_k), bool (True = visible) or additive floats"
     )
 
 
@@ -120,7 +122,7 @@ def _implied_mask(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> d
     source = type(module).__module__
     # transformers' bidirectional layers go without a mask only when they see every key.
     if source.startswith("transformers.") and not (
-        causal and _flag_is_sound(source, type(module).__name__)
+        causal and _is_causal_is_reliable(source, type(module).__name__)
     ):
         return {}
     left, right = (width - 1, width - 1) if isinstance(width, int) else width or (None, None)
@@ -130,7 +132,7 @@ def _implied_mask(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> d
 
 
 @torch.compiler.assume_constant_result
-def _flag_is_sound(source: str, class_name: str) -> bool:
+def _is_causal_is_reliable(source: str, class_name: str) -> bool:
     """Eager attention never reads `is_causal`, so in a file without SDPA it may well be wrong."""
     classes = [member for member in vars(sys.modules[source]).values() if isinstance(member, type)]
     with_sdpa = any(getattr(kind, "_supports_sdpa", False) for kind in classes)
@@ -142,7 +144,7 @@ def _sequences(query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Mask:
     cu_q = kwargs["cu_seq_lens_q"]
     cu_k = cu_q if kwargs.get("cu_seq_lens_k") is None else kwargs["cu_seq_lens_k"]
     for name, cu, x in ("cu_seq_lens_q", cu_q, query), ("cu_seq_lens_k", cu_k, key):
-        if x.shape[0] != 1 or (patterns.readable(cu) and cu[-1] != x.shape[2]):
+        if x.shape[0] != 1 or (tracing.can_read(cu) and cu[-1] != x.shape[2]):
             raise ShapeError(
                 f"{name} ends at {int(cu[-1])}, but this layer has a batch of {x.shape[0]} with "
                 f"{x.shape[2]} tokens each. It must describe one row that holds all the sequences"
@@ -162,12 +164,10 @@ def _chosen_keys(module: nn.Module, indices: Tensor, key: Tensor) -> Tensor:
 
 def _wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     """Not every model passes `output_attentions` down, so transformers' recorder is asked too."""
-    if kwargs.get("output_attentions"):
+    if kwargs.get("output_attentions") or kwargs.get(falcon.WANTS_WEIGHTS):
         return True
-    if torch.compiler.is_compiling() and not _active_collector.compiling:
+    if tracing.is_compiling() and not _active_collector.compiling:
         return False  # the recorder is then a context variable, which Dynamo cannot read
-    if type(module).__name__ == "FalconAttention":  # has no recorder, and keeps the flag to itself
-        return bool(sys._getframe(2).f_locals.get("output_attentions"))
     recording = _active_collector.get()
     return bool(recording) and any("attentions" in name for name in recording)
 
@@ -176,13 +176,11 @@ def _weights(query: Tensor, key: Tensor, options: dict[str, Any]) -> Tensor:
     """As the eager backend returns them: after dropout, and differentiable."""
     scoring = {name: x for name, x in options.items() if name not in ("dropout", "seed")}
     weights = functional.weights(query, key, **scoring, max_bytes=sys.maxsize)
-    learns = any(getattr(x, "requires_grad", False) for x in (query, key, *options.values()))
-    if "dropout" in options or (learns and torch.is_grad_enabled()):
+    if "dropout" in options or tracing.needs_grad(query, key, *options.values()):
         # The reference reads no mask on a device, so it gets what is hidden as a bias.
         bias = torch.where(weights == 0, -torch.inf, options.get("bias", 0.0))
-        unmasked = problem.Options(**options)._replace(mask=None, offset=None, bias=bias)
-        _, space = backends.choose("auto", query)
-        call = problem.build(query, key, key[..., :1], unmasked, space)
+        unmasked = Options(**options)._replace(mask=None, offset=None, bias=bias)
+        _, call = backends.prepare("auto", query, key, key[..., :1], unmasked)
         with torch.autocast(query.device.type, enabled=False):
             weights = reference.attention(call, weights.dtype).weights
     return weights.to(query.dtype)

@@ -1,7 +1,7 @@
 """The backend's mask function, and the tensor in which its result travels through a model.
 
 Models slice their mask, add to it, or use it in attention of their own. So what they get acts as
-the eager backend's additive mask, and is written out the moment that anything reads it. Where
+the eager backend's additive mask, and is materialized the moment that anything reads it. Where
 nothing does, the attention function takes its structure, and no n x n array is ever made.
 """
 
@@ -14,6 +14,7 @@ from transformers import masking_utils
 
 from headwise.compat.transformers import patterns
 from headwise.compat.transformers.patterns import Layout, Predicate
+from headwise.core import tracing
 from headwise.masks import Mask
 
 
@@ -30,7 +31,7 @@ class Structure:
     def same_for_all_queries(self) -> bool:
         return self.request["mask_function"] is masking_utils.bidirectional_mask_function
 
-    def written_out(self) -> Tensor:
+    def materialize(self) -> Tensor:
         if self.dense is None:
             self.dense = masking_utils.eager_mask(**self.request)
         return self.dense
@@ -49,7 +50,7 @@ class LazyMask(Tensor):
                 return func(*args, **kwargs)
         if args and isinstance(args[0], cls) and _changes_nothing(func, args, kwargs):
             return args[0]
-        args, kwargs = tree_map_only(cls, lambda x: x.structure.written_out(), (args, kwargs))
+        args, kwargs = tree_map_only(cls, lambda x: x.structure.materialize(), (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -102,7 +103,7 @@ def make_mask(
 ) -> Tensor | None:
     """Called by transformers once a forward pass for each kind of layer."""
     if isinstance(q_offset, Tensor):  # a static cache's counter, which it goes on to change
-        q_offset = int(q_offset) if patterns.readable(q_offset) else q_offset.clone()
+        q_offset = int(q_offset) if tracing.can_read(q_offset) else q_offset.clone()
     request = {
         "batch_size": batch_size,
         "q_length": q_length,

@@ -1,7 +1,7 @@
 """transformers' mask predicates, read back as `headwise.masks`.
 
 A predicate is a tree of closures over absolute positions. Each is known by its code object, and
-its parameters are read from its cells. One that is not known here is written out instead.
+its parameters are read from its cells. One that is not known here is materialized instead.
 """
 
 import operator
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from headwise import masks
+from headwise.core import tracing
 from headwise.masks import Mask
 
 Predicate = Callable[..., Tensor]
@@ -49,7 +50,7 @@ def translate(predicate: Predicate, layout: Layout) -> Mask | None:
     if predicate is masking_utils.bidirectional_mask_function:
         return None
     # Dynamo cannot look into a closure that it has traced.
-    reader = None if torch.compiler.is_compiling() else _reader(predicate)
+    reader = None if tracing.is_compiling() else _reader(predicate)
     if reader is None:
         raise UnknownPattern
     cells = zip(predicate.__code__.co_freevars, predicate.__closure__ or (), strict=True)
@@ -60,20 +61,15 @@ def both(first: Mask | None, second: Mask | None) -> Mask | None:
     return second if first is None else first if second is None else first & second
 
 
-def readable(x: Tensor) -> bool:
-    """Whether its values can be read without waiting for a device or fixing them in a trace."""
-    return x.is_cpu and not masking_utils.is_tracing(x)
-
-
 def real_keys(padding: Tensor, layout: Layout) -> Mask | None:
     real = layout.at_keys(padding)
-    return None if readable(real) and real.all() else masks.padding(real)
+    return None if tracing.can_read(real) and real.all() else masks.padding(real)
 
 
 def _window(left: int | None, right: int | None, layout: Layout) -> Mask | None:
     if layout.positions is not None and not layout.packed:
         raise UnknownPattern  # only within one sequence do positions and indices differ alike
-    if isinstance(layout.offset, int) and not torch.compiler.is_compiling():
+    if isinstance(layout.offset, int) and not tracing.is_compiling():
         reaches_first = left is None or layout.offset + layout.n_q - 1 - left <= 0
         reaches_last = right is None or layout.offset + right >= layout.n_k - 1
         if reaches_first and reaches_last:
@@ -82,7 +78,7 @@ def _window(left: int | None, right: int | None, layout: Layout) -> Mask | None:
 
 
 def _documents(ids: Tensor, layout: Layout) -> Mask:
-    """A query takes its id from the key that it stands on, so there must be one."""
+    """A query takes its id from the key at its position, so there must be one."""
     if isinstance(layout.offset, int) and not 0 <= layout.offset <= layout.n_k - layout.n_q:
         raise UnknownPattern
     return masks.documents(ids)

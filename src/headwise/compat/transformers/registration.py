@@ -13,6 +13,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from headwise.compat.transformers import falcon
 from headwise.compat.transformers.forward import attention_forward
 from headwise.compat.transformers.lazy_mask import make_mask
 
@@ -22,6 +23,7 @@ NAME = "headwise"
 def register() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)  # without one, padding is dropped silently
+    falcon.pass_on_output_attentions(NAME)
     # transformers accepts a registered name for any model, even one that will never call it,
     # and has no hook for a backend's own check.
     PreTrainedModel.get_correct_attn_implementation = _refusing_bypass(

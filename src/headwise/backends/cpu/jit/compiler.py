@@ -7,34 +7,34 @@ from llvmlite import binding
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from headwise.backends.cpu.isa import DECODE_LANES, Isa, Target
+from headwise.backends.cpu.isa import DECODE_LANES, KernelSpec, Target
 from headwise.backends.cpu.jit import routines
 from headwise.backends.cpu.jit.linker import ENTRY, target_machine
 from headwise.backends.cpu.jit.pointers import Machine, PointerType
-from headwise.backends.cpu.jit.structs import RecordType
+from headwise.backends.cpu.jit.structs import StructType
 
-# Numba's thread pools call a gufunc loop, whose last argument is free for our record. Numba's own
+# Numba's thread pools call a gufunc loop, whose last argument is free for our struct. Numba's own
 # functions take places for a result and an exception first.
 _ENTRY = """
 declare i32 @"{kernel}"(ptr, ptr, ptr)
-define void @{entry}(ptr %arrays, ptr %sizes, ptr %steps, ptr %record) {{
+define void @{entry}(ptr %arrays, ptr %sizes, ptr %steps, ptr %args) {{
   %result = alloca ptr
   %exception = alloca ptr
-  call i32 @"{kernel}"(ptr %result, ptr %exception, ptr %record)
+  call i32 @"{kernel}"(ptr %result, ptr %exception, ptr %args)
   ret void
 }}
 """
 
 
-def build(name: str, double: bool, isa: Isa, target: Target) -> Any:
-    """The optimised LLVM module of the kernel in `kernels/<name>.py`."""
-    source = import_module(f"headwise.backends.cpu.kernels.{name}")
-    real = types.float64 if double else types.float32
-    lanes = DECODE_LANES if name == "decode" else isa.lanes(real.bitwidth // 8)
+def build(spec: KernelSpec, target: Target) -> Any:
+    """The optimised LLVM module of the kernel."""
+    source = import_module(f"headwise.backends.cpu.kernels.{spec.name}")
+    real = getattr(types, spec.dtype)
+    lanes = DECODE_LANES if spec.name == "decode" else spec.isa.lanes(real.bitwidth // 8)
     converts = "+f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
-    rows = PointerType(real, lanes, Machine(isa.register_bytes, converts))
+    rows = PointerType(real, lanes, Machine(spec.isa.register_bytes, converts))
     with global_compiler_lock:
-        lowered = routines.lower(source.kernel, (RecordType(source.RECORD, rows),))
+        lowered = routines.lower(source.kernel, (StructType(source.ARGS, rows),))
         module = binding.parse_assembly(
             _ENTRY.format(kernel=lowered.fndesc.mangled_name, entry=ENTRY)
         )
@@ -64,5 +64,5 @@ def _link_with_callees(module: Any, library: Any, linked: set[Any]) -> None:
         _link_with_callees(module, callee, linked)
 
 
-def compile_object(name: str, double: bool, isa: Isa, target: Target) -> bytes:
-    return target_machine(target).emit_object(build(name, double, isa, target))
+def compile_object(spec: KernelSpec, target: Target) -> bytes:
+    return target_machine(target).emit_object(build(spec, target))

@@ -8,17 +8,20 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import re
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 from headwise.backends.cpu import isa
+from headwise.backends.cpu.isa import KernelSpec
 from headwise.backends.cpu.jit import linker
-from headwise.core.problem import MAX_LEADING_AXES
+from headwise.core.arrays import Array, accumulation_bytes
 
 # Small, and needed only by some masks and shapes. They come with the others, so that none of those
 # ever waits for the compiler.
@@ -26,6 +29,7 @@ _COMPANIONS = "combine", "scan"
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 _CHECKSUM_BYTES = 32
+_IMPORT = re.compile(r"^ *from (headwise[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 class Kernel(NamedTuple):
@@ -33,20 +37,21 @@ class Kernel(NamedTuple):
     run: Callable[..., None]  # releases the GIL
 
 
-_loaded: dict[tuple[str, bool, isa.Isa], Kernel] = {}
+_loaded: dict[KernelSpec, Kernel] = {}
 _lock = threading.Lock()
 
 
-def kernel(name: str, double: bool) -> Kernel:
-    key = name, double, isa.current()
-    if key not in _loaded:
+def load(name: str, q: Array) -> Kernel:
+    """The kernel in `kernels/<name>.py`, for inputs like `q` on this machine."""
+    spec = KernelSpec(name, f"float{8 * accumulation_bytes(q)}", isa.current())
+    if spec not in _loaded:
         for companion in () if name in _COMPANIONS else _COMPANIONS:
-            kernel(companion, double)
+            load(companion, q)
         with _lock:
-            if key not in _loaded:
-                address = linker.link(_object_code(*key), isa.target())
-                _loaded[key] = Kernel(address, _ENTRY_TYPE(address))
-    return _loaded[key]
+            if spec not in _loaded:
+                address = linker.link(_object_code(spec), isa.target())
+                _loaded[spec] = Kernel(address, _ENTRY_TYPE(address))
+    return _loaded[spec]
 
 
 def folder() -> Path:
@@ -54,8 +59,24 @@ def folder() -> Path:
     return Path(chosen or os.path.expanduser("~/.cache")) / "headwise"
 
 
-def _object_code(name: str, double: bool, width: isa.Isa) -> bytes:
-    label = f"{name}-float{64 if double else 32}-{width.name}"
+def sources() -> set[Path]:
+    """The kernels, the compiler, and all that they import from the package, wherever it lies."""
+    jit, found = Path(__file__).parent, set()
+    root = jit.parents[__name__.count(".") - 1]
+    pending = [jit / "compiler.py", *jit.parent.glob("kernels/*.py")]
+    while pending:
+        if (path := pending.pop()) not in found and path.is_file():
+            found.add(path)
+            for module, names in _IMPORT.findall(path.read_text("utf-8")):
+                base = root.joinpath(*module.split("."))
+                pending.append(base.with_suffix(".py"))
+                if base.is_dir():
+                    pending += [base / f"{name}.py" for name in re.findall(r"\w+", names)]
+    return found
+
+
+def _object_code(spec: KernelSpec) -> bytes:
+    label = f"{spec.name}-{spec.dtype}-{spec.isa.name}"
     path = folder() / f"{label}-{_fingerprint()}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -64,11 +85,11 @@ def _object_code(name: str, double: bool, width: isa.Isa) -> bytes:
     _announce_compiling()
     from headwise.backends.cpu.jit import compiler
 
-    code = compiler.compile_object(name, double, width, isa.target())
+    code = compiler.compile_object(spec, isa.target())
     try:
-        _write_whole(path, _checksum(path, code) + code)
+        _write_atomically(path, _checksum(path, code) + code)
     except OSError as error:
-        _say(f"cannot keep {label} ({error}); set NUMBA_CACHE_DIR to a writable folder")
+        _say(f"cannot cache {label} ({error}); set NUMBA_CACHE_DIR to a writable folder")
     return code
 
 
@@ -78,17 +99,14 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 @cache
 def _fingerprint() -> str:
-    import llvmlite
-
-    here = Path(__file__).parent.parent
-    shaping = ("isa.py",)
-    digest = hashlib.sha256(repr((llvmlite.__version__, isa.target(), MAX_LEADING_AXES)).encode())
-    for source in *sorted(here.glob("kernels/*.py")), *(here / name for name in shaping):
+    versions = metadata.version("numba"), metadata.version("llvmlite")
+    digest = hashlib.sha256(repr((versions, isa.target())).encode())
+    for source in sorted(sources()):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def _write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
@@ -98,7 +116,7 @@ def _write_whole(path: Path, content: bytes) -> None:
 
 @cache
 def _announce_compiling() -> None:
-    _say("compiling kernels for this CPU. Each takes some seconds, once, and is kept on disk.")
+    _say("compiling kernels for this CPU. Each takes some seconds, once, and is cached on disk.")
 
 
 def _say(message: str) -> None:

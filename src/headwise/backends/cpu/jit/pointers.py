@@ -45,7 +45,7 @@ class Machine(NamedTuple):
 
 
 class PointerType(types.Type):
-    """`stored` names the type in memory, if loads are to convert from it."""
+    """`stored` names the dtype in memory, if loads are to convert from it."""
 
     def __init__(self, element: Any, lanes: int, machine: Machine, stored: str = "") -> None:
         self.element, self.lanes, self.machine = element, lanes, machine
@@ -207,7 +207,7 @@ def at(_: Any, like: Any, place: Any) -> Any:
 
 @primitive
 def stored_as(_: Any, like: Any, name: Any) -> Any:
-    """The same address, holding the named type, which loads convert."""
+    """The same address, holding the named dtype, which loads convert."""
     return PointerType(like.element, like.lanes, like.machine, name.literal_value), (
         lambda _, __, pointer, ___: pointer
     )

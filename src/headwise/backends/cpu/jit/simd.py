@@ -147,7 +147,7 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
 
 @primitive
 def maximum(_: Any, x: Any, y: Any) -> Any:
-    """Gives y where either is NaN."""
+    """Returns y where either is NaN."""
     return _lanewise((x, y), lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 
 

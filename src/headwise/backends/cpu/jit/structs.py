@@ -1,11 +1,12 @@
-"""Pointers to records for Numba, with the fields of a `records.Record` class as attributes.
+"""Pointers to C structs for Numba, with the fields of an `abi.Struct` class as attributes.
 
-A record's type carries the kernel's row type, as `record.rows`. That one type sets the precision
-and the SIMD width of every routine that the record reaches.
+A struct's type carries the kernel's row type, as `.rows`. That one type sets the precision and the
+SIMD width of every routine that the struct reaches.
 """
 
+import ctypes
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numba import types
 from numba.core.typing.templates import AttributeTemplate
@@ -18,95 +19,92 @@ from numba.extending import (
     type_callable,
 )
 
-from headwise.backends.cpu import abi
+from headwise.backends.cpu.abi import Axes
 from headwise.backends.cpu.jit.pointers import BYTES, AddressModel, PointerType, as_bytes
-from headwise.backends.cpu.jit.simd import I64, primitive
+from headwise.backends.cpu.jit.simd import I64, llvm_scalar, primitive
+
+if TYPE_CHECKING:
+    RowsField: TypeAlias = Any
+else:
+    RowsField = ctypes.c_void_p  # declares a field that points to rows
+
+_NUMBERS = {ctypes.c_int64: types.int64, ctypes.c_double: types.float64}
 
 
-class RowsField:
-    """Declares a field that points to rows. To mypy, any use of it passes."""
-
-    def __getattr__(self, name: str) -> Any: ...
-    def __getitem__(self, index: Any) -> Any: ...
-    def __setitem__(self, index: Any, value: Any) -> None: ...
-    def __add__(self, index: Any) -> Any: ...
+class StructType(types.Type):
+    def __init__(self, struct: Any, rows: PointerType) -> None:
+        self.struct, self.rows = struct, rows
+        self.fields = dict(x for base in struct.__mro__ for x in vars(base).get("_fields_", ()))
+        super().__init__(f"{struct.__name__}({rows})")
 
 
-class RecordType(types.Type):
-    def __init__(self, record: Any, rows: PointerType) -> None:
-        self.record, self.rows = record, rows
-        super().__init__(f"{record.__name__}({rows})")
-
-    def field(self, name: str) -> tuple[int, Any]:
-        """The offset in bytes, and the declared type."""
-        return 8 * abi.word_of(self.record, name), self.record.__annotations__[name]
-
-
-register_model(RecordType)(AddressModel)
+register_model(StructType)(AddressModel)
 
 
 @infer_getattr
 class _Fields(AttributeTemplate):
-    key = RecordType
+    key = StructType
 
-    def generic_resolve(self, owner: RecordType, name: str) -> Any:
+    def generic_resolve(self, owner: StructType, name: str) -> Any:
         if name in ("rows", "address"):
             return owner.rows if name == "rows" else types.int64
-        declared = owner.field(name)[1]
-        plain = {int: types.int64, float: types.float64, RowsField: owner.rows}
-        plain[abi.Axes] = owner.rows.view(1, types.int64)
-        return plain.get(declared) or RecordType(declared, owner.rows)
+        plain = {**_NUMBERS, RowsField: owner.rows, Axes: owner.rows.view(1, types.int64)}
+        return plain.get(owner.fields[name]) or StructType(owner.fields[name], owner.rows)
 
 
-def _slot(context: Any, builder: Any, owner: RecordType, record: Any, name: str) -> Any:
-    offset, declared = owner.field(name)
-    stored = {int: I64, float: context.get_value_type(types.float64), RowsField: BYTES}
-    address = builder.gep(record, [I64(offset)])
-    return (
-        builder.bitcast(address, stored[declared].as_pointer()) if declared in stored else address
+def _slot(builder: Any, owner: StructType, struct: Any, name: str) -> Any:
+    address, field = (
+        builder.gep(struct, [I64(getattr(owner.struct, name).offset)]),
+        owner.fields[name],
     )
+    stored = llvm_scalar(_NUMBERS[field]) if field in _NUMBERS else BYTES
+    return address if _is_inline(field) else builder.bitcast(address, stored.as_pointer())
 
 
-@lower_getattr_generic(RecordType)
-def _lower_read(context: Any, builder: Any, owner: RecordType, record: Any, name: str) -> Any:
-    if name in ("rows", "address") and name not in owner.record.__annotations__:
-        return record if name == "rows" else builder.ptrtoint(record, I64)
-    slot = _slot(context, builder, owner, record, name)
-    return slot if issubclass(owner.field(name)[1], abi.Record) else builder.load(slot)
+def _is_inline(field: Any) -> bool:
+    return issubclass(field, ctypes.Structure | ctypes.Array)
 
 
-@lower_setattr_generic(RecordType)
-def _lower_write(context: Any, builder: Any, signature: Any, values: Any, name: str) -> None:
-    builder.store(values[1], _slot(context, builder, signature.args[0], values[0], name))
+@lower_getattr_generic(StructType)
+def _lower_read(_: Any, builder: Any, owner: StructType, struct: Any, name: str) -> Any:
+    if name not in owner.fields:
+        return struct if name == "rows" else builder.ptrtoint(struct, I64)
+    slot = _slot(builder, owner, struct, name)
+    return slot if _is_inline(owner.fields[name]) else builder.load(slot)
+
+
+@lower_setattr_generic(StructType)
+def _lower_write(_: Any, builder: Any, signature: Any, values: Any, name: str) -> None:
+    builder.store(values[1], _slot(builder, signature.args[0], values[0], name))
 
 
 @type_callable(operator.add)
 def _type_step(_: Any) -> Any:
-    return lambda record, index: record if isinstance(record, RecordType) else None
+    return lambda struct, index: struct if isinstance(struct, StructType) else None
 
 
-@lower_builtin(operator.add, RecordType, types.Integer)
+@lower_builtin(operator.add, StructType, types.Integer)
 def _lower_step(_: Any, builder: Any, signature: Any, values: Any) -> Any:
-    size = I64(8 * abi.words(signature.args[0].record))
+    size = I64(ctypes.sizeof(signature.args[0].struct))
     return builder.gep(values[0], [builder.mul(values[1], size)])
 
 
-def record_at(record: Any) -> Any:
-    """Makes `f(rows, address)`, a pointer to such a record in a kernel of that row type."""
+def struct_at(struct: Any) -> Any:
+    """Makes `f(rows, address)`, a pointer to such a struct in a kernel of that row type."""
 
     @primitive
     def pointer(_: Any, rows: Any, address: Any) -> Any:
-        return RecordType(record, rows), lambda _, builder, __, place: as_bytes(builder, place)
+        return StructType(struct, rows), lambda _, builder, __, place: as_bytes(builder, place)
 
     return pointer
 
 
 @primitive
-def draw_job(_: Any, queue: Any) -> Any:
+def draw_job(_: Any, args: Any) -> Any:
     """Take the next job's number, atomically."""
 
-    def emit(context: Any, builder: Any, record: Any) -> Any:
-        counter = _slot(context, builder, queue, record, "next_job")
+    def emit(_: Any, builder: Any, struct: Any) -> Any:
+        counter = _slot(builder, args, struct, "next_job")
         return builder.atomic_rmw("add", counter, I64(1), "monotonic")
 
     return types.int64, emit

@@ -1,41 +1,42 @@
-"""Joins the results of a call whose keys were split. A job is one query row of one head."""
+"""Combines the partial results of split-K. A job is one query row of one head."""
 
 from math import exp, inf, log
 
-from headwise.backends.cpu.abi import Merge
+from headwise.backends.cpu.abi import ForwardArgs
 from headwise.backends.cpu.jit.pointers import at
 from headwise.backends.cpu.jit.structs import draw_job
 from headwise.backends.cpu.kernels.operands import fill, locate
 
-RECORD = Merge
+ARGS = ForwardArgs
 
 
-def kernel(args: Merge) -> None:
-    reals, rows, d_v = args.rows.scalars, args.queue.n_jobs, args.d_v
-    row = draw_job(args.queue)
-    while row < rows:
-        stats, parts = at(reals, args.part_stats) + 2 * row, at(reals, args.parts) + row * d_v
-        stream, query = divmod(row, args.n_q)
-        entry, head = divmod(stream, args.heads)
-        top, total = -inf, 0.0
+def kernel(args: ForwardArgs) -> None:
+    params, reals = args.params, args.rows.scalars
+    d_v, step = params.d_v, args.split_step // reals.row_bytes
+    row = draw_job(args)
+    while row < args.n_jobs:
+        partials = at(reals, args.partials.address) + row * (d_v + 2)
+        batch_head, query = divmod(row, params.n_q)
+        entry, head = divmod(batch_head, params.heads)
+        row_max, row_sum = -inf, 0.0
         for split in range(args.splits):
-            top = max(top, stats[2 * split * rows])
-        shift = 0.0 if top == -inf else top
+            row_max = max(row_max, partials[split * step + d_v])
+        shift = 0.0 if row_max == -inf else row_max
         for split in range(args.splits):
-            pair = stats + 2 * split * rows
-            total += exp(pair[0] - shift + pair[1])
+            stats = partials + split * step + d_v
+            row_sum += exp(stats[0] - shift + stats[1])
 
-        out = at(reals, locate(args, args.out, entry, head) + query * args.out.row_step)
+        out = at(reals, locate(params, args.out, entry, head) + query * args.out.row_step)
         fill(out, d_v, 0.0)
-        for split in range(args.splits if total != 0 else 0):
-            pair, part = stats + 2 * split * rows, parts + split * rows * d_v
-            share = exp(pair[0] - shift + pair[1]) / total
+        for split in range(args.splits if row_sum != 0 else 0):
+            part = partials + split * step
+            share = exp(part[d_v] - shift + part[d_v + 1]) / row_sum
             whole = d_v // out.registers.lanes
             for i in range(whole):
                 out.registers[i] += part.registers[i] * share
             for i in range(whole * out.registers.lanes, d_v):
                 out[i] += part[i] * share
         if args.stats.address:
-            pair = at(reals, locate(args, args.stats, entry, head) + query * args.stats.row_step)
-            pair[0], pair[1] = top, log(total) if total != 0 else 0.0
-        row = draw_job(args.queue)
+            stats = at(reals, locate(params, args.stats, entry, head) + query * args.stats.row_step)
+            stats[0], stats[1] = row_max, log(row_sum) if row_sum != 0 else 0.0
+        row = draw_job(args)

@@ -1,6 +1,6 @@
-"""The pattern of `headwise.dropout`, on lanes."""
+"""The pattern of `core.dropout`, on lanes."""
 
-from headwise.backends.cpu.abi import Call
+from headwise.backends.cpu.abi import Params
 from headwise.backends.cpu.jit.pointers import Rows, full
 from headwise.backends.cpu.jit.routines import inlined, routine, separate
 from headwise.backends.cpu.jit.simd import Vec, where
@@ -19,19 +19,19 @@ def _mix(x: Vec) -> Vec:
 
 
 @routine
-def seed_lanes(call: Call, tile: Tile) -> None:
-    stream = tile.heads.int32[0] + tile.entry * call.heads
-    query = tile.queries.int32[0] + call.first_query
-    tile.flips.int32[0] = _mix(_mix(stream + call.first_seed) + query)
-    tile.shifts.int32[0] = _mix(_mix(query + call.second_seed) + stream)
+def seed_lanes(params: Params, tile: Tile) -> None:
+    batch_head = tile.heads.int32[0] + tile.entry * params.heads
+    query = tile.queries.int32[0] + params.dropout.first_query
+    tile.drop_xor.int32[0] = _mix(_mix(batch_head + params.dropout.first_seed) + query)
+    tile.drop_add.int32[0] = _mix(_mix(query + params.dropout.second_seed) + batch_head)
 
 
 @separate
-def write_gains(call: Call, tile: Tile, gains: Rows, key: int, n: int) -> None:
-    """gains[j] becomes what the weights of key + j are multiplied by: 0 where dropped."""
-    flips, shifts = tile.flips.int32[0], tile.shifts.int32[0]
-    gain, threshold = full(gains, call.drop_gain), call.drop_threshold
-    first = call.first_key + key + GOLDEN
+def write_dropout_mask(params: Params, tile: Tile, mask: Rows, key: int, n: int) -> None:
+    """mask[j] multiplies the weights of key + j: 0 where dropped, else 1 / (1 - rate)."""
+    drop_xor, drop_add = tile.drop_xor.int32[0], tile.drop_add.int32[0]
+    keep_scale, threshold = full(mask, params.dropout.keep_scale), params.dropout.threshold
+    first = params.dropout.first_key + key + GOLDEN
     for j in range(n):
-        bits = _mix((flips ^ _mix((first + j) & _WORD)) + shifts)
-        gains[j] = where((bits >> 8) >= threshold, gain, 0)
+        bits = _mix((drop_xor ^ _mix((first + j) & _WORD)) + drop_add)
+        mask[j] = where((bits >> 8) >= threshold, keep_scale, 0)

@@ -1,50 +1,64 @@
-"""What the prefill and decode kernels share: their jobs, and the step between their products."""
+"""What the prefill and decode kernels share: their jobs, their softmax and their results."""
 
 from math import inf
 
-from headwise.backends.cpu.abi import Call, Forward
-from headwise.backends.cpu.jit.routines import routine
+from headwise.backends.cpu.abi import ForwardArgs, Operand, Params
+from headwise.backends.cpu.jit.routines import inlined, routine
 from headwise.backends.cpu.jit.simd import any_lane
-from headwise.backends.cpu.kernels.dropout import write_gains
+from headwise.backends.cpu.kernels.dropout import write_dropout_mask
 from headwise.backends.cpu.kernels.operands import fill
-from headwise.backends.cpu.kernels.scores import open_block
-from headwise.backends.cpu.kernels.softmax import absorb
-from headwise.backends.cpu.kernels.tiles import Tile, Work, read_keys
+from headwise.backends.cpu.kernels.scores import init_block
+from headwise.backends.cpu.kernels.softmax import online_softmax, write_stats
+from headwise.backends.cpu.kernels.tiles import Tile, Workspace, read_keys
 
 
 @routine
-def open_job(args: Forward, work: Work, job: int) -> tuple[int, int, int, int]:
-    """Gives the job's split, its number of tiles, and its keys, from the start of a key block.
+def init_job(args: ForwardArgs, work: Workspace, job: int) -> tuple[int, int, int, int]:
+    """Returns the job's split, its number of tiles, and its keys, from the start of a key block.
 
     Later rows come first. Under a causal mask they are the long jobs, and short ones then fill
     the gaps at the end.
     """
-    call = args.call
-    blocks = (call.n_rows + call.block_rows - 1) // call.block_rows
-    per_block = args.queue.n_jobs // blocks
-    block, stream = blocks - 1 - job // per_block, job % per_block // args.splits
-    split, kv_heads = job % args.splits, call.heads // call.group
-    entry, first_head = stream // kv_heads, stream % kv_heads * call.group
-    n_tiles, start, stop = open_block(call, work, entry, first_head, block * call.block_rows)
-    start = max(start - start % call.key_block, split * args.split_keys)
+    params = args.params
+    blocks = (params.n_rows + params.block_rows - 1) // params.block_rows
+    per_block = args.n_jobs // blocks
+    block, batch_head = blocks - 1 - job // per_block, job % per_block // args.splits
+    split, kv_heads = job % args.splits, params.heads // params.group
+    entry, first_head = batch_head // kv_heads, batch_head % kv_heads * params.group
+    n_tiles, start, stop = init_block(params, work, entry, first_head, block * params.block_rows)
+    start = max(start - start % params.key_block, split * args.split_keys)
     return split, n_tiles, start, min(stop, (split + 1) * args.split_keys)
 
 
 @routine
-def blank_hidden_values(call: Call, work: Work, tile: Tile, key: int, n: int) -> None:
-    """Copy these values to work.blanked, as 0 where no lane sees the key: 0 * NaN would be NaN."""
-    read_keys(call, tile, work.blanked, work.value_pitch, call.v, key, n, call.d_v)
+def zero_hidden_values(params: Params, work: Workspace, tile: Tile, key: int, n: int) -> None:
+    """Copy these values to work.cleaned, as 0 where no lane sees the key: 0 * NaN would be NaN."""
+    read_keys(params, tile, work.cleaned, work.value_pitch, params.v, key, n, params.d_v)
     for j in range(n):
         if not any_lane(work.scores[j] != -inf):
-            fill(work.blanked.scalars + j * work.value_pitch, work.value_pitch, 0.0)
+            fill(work.cleaned.scalars + j * work.value_pitch, work.value_pitch, 0.0)
 
 
 @routine
-def weigh(call: Call, work: Work, tile: Tile, key: int, n: int) -> None:
-    """Turn the scores into what multiplies the values."""
-    scores, gains = work.scores, work.spare
-    absorb(tile, scores, n, work.keep)
-    if call.drop_threshold >= 0:
-        write_gains(call, tile, gains, key, n)
+def softmax_and_dropout(params: Params, work: Workspace, tile: Tile, key: int, n: int) -> None:
+    """Turn the scores into the unnormalised weights that multiply the values."""
+    scores, drop_mask = work.scores, work.temp
+    online_softmax(tile, scores, n, work.rescale)
+    if params.dropout.threshold >= 0:
+        write_dropout_mask(params, tile, drop_mask, key, n)
         for j in range(n):
-            scores[j] = scores[j] * gains[j]
+            scores[j] = scores[j] * drop_mask[j]
+
+
+@inlined
+def output_of(args: ForwardArgs) -> Operand:
+    return args.partials if args.splits > 1 else args.out
+
+
+@routine
+def save_stats(args: ForwardArgs, tile: Tile, split: int) -> None:
+    if args.splits > 1:
+        skip = split * args.split_step + args.params.d_v * args.partials.column_step
+        write_stats(args.params, tile, args.partials, skip)
+    elif args.stats.address:
+        write_stats(args.params, tile, args.stats, 0)

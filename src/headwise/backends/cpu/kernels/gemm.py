@@ -1,12 +1,12 @@
-"""The register-tiled product that serves forward, backward and the summaries.
+"""The register-tiled GEMM micro-kernel, which serves forward, backward and the summaries.
 
-    matmul:             out[r] = keep * out[r] + the sum over i < depth of a[r][i] * b[i]
-    matmul_transposed:  the same with a[i][r]
+    gemm:             out[r] = rescale * out[r] + the sum over i < depth of a[r][i] * b[i]
+    gemm_transposed:  the same with a[i][r]
 
 for r < rows. `a` is read as scalars, in rows `pitch` apart, and broadcast. `out[r]`, `b[i]` and
-`keep` are rows of lanes, of which only the first `width` are needed. With a null `keep`, `out` is
-only written. The sum starts from zero, so rounding error does not grow with the blocks added.
-Along the way, it fetches what is listed in `wishes`.
+`rescale` are rows of lanes, of which only the first `width` are needed. With a null `rescale`,
+`out` is only written. The sum starts from zero, so rounding error does not grow with the blocks
+added. Along the way, it issues the queued `prefetches`.
 """
 
 from typing import Any
@@ -14,22 +14,22 @@ from typing import Any
 from headwise.backends.cpu.jit.pointers import Rows, Scalars, load_many, zeros
 from headwise.backends.cpu.jit.routines import inlined, separate
 from headwise.backends.cpu.jit.simd import add_outer, fma
-from headwise.backends.cpu.kernels.prefetch import Wishes, fetch_some
+from headwise.backends.cpu.kernels.prefetch import PrefetchQueue, issue_prefetches
 
 
 def _register_tile(height: int, spacing: int) -> Any:
     @inlined
     def multiply(
-        out: Rows, keep: Rows, a: Scalars, row_step: int, depth_step: int, depth: int, b: Rows
+        out: Rows, rescale: Rows, a: Scalars, row_step: int, depth_step: int, depth: int, b: Rows
     ) -> None:
         sums = zeros(b, height)
         for i in range(depth):
             column = load_many(a + i * depth_step, row_step * a.row_bytes, height, height)
             sums = add_outer(sums, column, (b[i * spacing],))
-        if keep.address:
-            kept = keep[0]
+        if rescale.address:
+            factor = rescale[0]
             for r in range(height):
-                out[r * spacing] = fma(out[r * spacing], kept, sums[r])
+                out[r * spacing] = fma(out[r * spacing], factor, sums[r])
         else:
             for r in range(height):
                 out[r * spacing] = sums[r]
@@ -44,25 +44,25 @@ def _all_rows(transposed: bool, spacing: int) -> Any:
     @separate
     def multiply(
         out: Rows,
-        keep: Rows,
+        rescale: Rows,
         a: Scalars,
         pitch: int,
         rows: int,
         depth: int,
         b: Rows,
-        wishes: Wishes,
+        prefetches: PrefetchQueue,
     ) -> None:
         row_step, depth_step = (1, pitch) if transposed else (pitch, 1)
         # Four rows still hide the latency of a multiply-add, so 8 is cut as 4 + 4, not 6 + 2.
         while rows >= 6 and rows != 8 and rows != 9:
-            fetch_some(wishes)
-            six_rows(out, keep, a, row_step, depth_step, depth, b)
+            issue_prefetches(prefetches)
+            six_rows(out, rescale, a, row_step, depth_step, depth, b)
             out, a, rows = out + 6 * spacing, a + 6 * row_step, rows - 6
         while rows >= 4:
-            four_rows(out, keep, a, row_step, depth_step, depth, b)
+            four_rows(out, rescale, a, row_step, depth_step, depth, b)
             out, a, rows = out + 4 * spacing, a + 4 * row_step, rows - 4
         for r in range(rows):
-            one_row(out + r * spacing, keep, a + r * row_step, row_step, depth_step, depth, b)
+            one_row(out + r * spacing, rescale, a + r * row_step, row_step, depth_step, depth, b)
 
     return multiply
 
@@ -73,21 +73,21 @@ def _product(transposed: bool) -> Any:
     @inlined
     def multiply(
         out: Rows,
-        keep: Rows,
+        rescale: Rows,
         a: Scalars,
         pitch: int,
         rows: int,
         depth: int,
         b: Rows,
         width: int,
-        wishes: Wishes,
+        prefetches: PrefetchQueue,
     ) -> None:
         if 2 * width > out.lanes:
-            whole(out, keep, a, pitch, rows, depth, b, wishes)
+            whole(out, rescale, a, pitch, rows, depth, b, prefetches)
         else:
-            half(out.halves, keep.halves, a, pitch, rows, depth, b.halves, wishes)
+            half(out.halves, rescale.halves, a, pitch, rows, depth, b.halves, prefetches)
 
     return multiply
 
 
-matmul, matmul_transposed = _product(False), _product(True)
+gemm, gemm_transposed = _product(False), _product(True)

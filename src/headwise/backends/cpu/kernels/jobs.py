@@ -6,16 +6,16 @@ from headwise.backends.cpu.jit.pointers import free
 from headwise.backends.cpu.jit.structs import draw_job
 
 
-def worker(open_scratch: Any, run_job: Any) -> Any:
-    """A thread that gets no memory draws no job. If none does, the caller finds jobs undrawn."""
+def worker(allocate: Any, run_job: Any) -> Any:
+    """A thread that gets no memory draws no job. If none does, the caller finds jobs left."""
 
-    def drain(args: Any) -> None:
-        work = open_scratch(args)
+    def run_jobs(args: Any) -> None:
+        work = allocate(args)
         if work.address:
-            job = draw_job(args.queue)
-            while job < args.queue.n_jobs:
+            job = draw_job(args)
+            while job < args.n_jobs:
                 run_job(args, work, job)
-                job = draw_job(args.queue)
+                job = draw_job(args)
             free(work.memory)
 
-    return drain
+    return run_jobs

@@ -7,17 +7,25 @@ and the first holds each lane's id if it is IDS.
 from math import inf
 from typing import Any
 
-from headwise.backends.cpu.abi import ARRAY, IDS, SPAN, Call, Operand
+from headwise.backends.cpu.abi import ARRAY, IDS, SPAN, MaskTest, Operand, Params
 from headwise.backends.cpu.jit.pointers import Rows, at, full
 from headwise.backends.cpu.jit.routines import inlined, routine
 from headwise.backends.cpu.jit.simd import Vec, maximum, where
+from headwise.backends.cpu.jit.structs import struct_at
 from headwise.backends.cpu.kernels.operands import fill, locate
-from headwise.backends.cpu.kernels.tiles import Tile, Work, gather, lane_offset, reach_at
+from headwise.backends.cpu.kernels.tiles import Tile, Workspace, gather, key_range_at, lane_offset
+
+_mask_test_at = struct_at(MaskTest)
 
 
 @inlined
-def reach_of(tile: Tile, test: int) -> Any:
-    return reach_at(tile.rows, tile.reaches) + test
+def mask_test(params: Params, index: int) -> Any:
+    return _mask_test_at(params.rows, params.tests) + index
+
+
+@inlined
+def key_range(tile: Tile, test: int) -> Any:
+    return key_range_at(tile.rows, tile.ranges) + test
 
 
 @inlined
@@ -26,18 +34,18 @@ def in_span(tile: Tile, test: int, key: int) -> Vec:
 
 
 @routine
-def _read_integers(call: Call, tile: Tile, to: Rows, x: Operand) -> None:
-    base = locate(call, x, tile.entry, 0)
+def _read_integers(params: Params, tile: Tile, to: Rows, x: Operand) -> None:
+    base = locate(params, x, tile.entry, 0)
     for lane in range(to.lanes):
         to.scalars[lane] = at(to.scalars, base + lane_offset(tile, x, lane))[0]
 
 
 @routine
-def _narrow(call: Call, tile: Tile, span: Rows, extents: Operand) -> bool:
-    """Cut each lane's span to what a scanned array shows. Gives whether that says it all."""
+def _narrow(params: Params, tile: Tile, span: Rows, extents: Operand) -> bool:
+    """Cut each lane's span to what a scanned array shows. Returns whether that is exact."""
     if not extents.address:
         return False
-    base, complete = locate(call, extents, tile.entry, 0), True
+    base, complete = locate(params, extents, tile.entry, 0), True
     starts, stops = span.scalars, (span + 1).scalars
     for lane in range(span.lanes):
         extent = at(starts, base + lane_offset(tile, extents, lane))
@@ -47,84 +55,86 @@ def _narrow(call: Call, tile: Tile, span: Rows, extents: Operand) -> bool:
 
 
 @routine
-def _measure_term(call: Call, tile: Tile, term: int) -> None:
-    span, reach = tile.bounds.int32 + 2 * term, reach_of(tile, term)
-    tile.biased = call.bias.address != 0 and not _narrow(call, tile, span, call.bias_extents)
-    start, stop, core_start, core_stop = call.n_k, 0, 0, call.n_k
+def _measure_term(params: Params, tile: Tile, term: int) -> None:
+    span, keys = tile.bounds.int32 + 2 * term, key_range(tile, term)
+    tile.biased = params.options.bias.address != 0 and not _narrow(
+        params, tile, span, params.bias_extents
+    )
+    start, stop, full_start, full_stop = params.n_k, 0, 0, params.n_k
     for lane in range(span.lanes):
         first, last = span.scalars[lane], (span + 1).scalars[lane]
-        core_start, core_stop = max(core_start, first), min(core_stop, last)
+        full_start, full_stop = max(full_start, first), min(full_stop, last)
         if first < last:
             start, stop = min(start, first), max(stop, last)
-    reach.start, reach.stop, reach.core_start, reach.core_stop = start, stop, core_start, core_stop
+    keys.start, keys.stop, keys.full_start, keys.full_stop = start, stop, full_start, full_stop
     tile.start, tile.stop = min(tile.start, start), max(tile.stop, stop)
 
 
 @routine
-def load_mask(call: Call, tile: Tile) -> None:
-    tile.start, tile.stop = call.n_k, 0
+def load_mask(params: Params, tile: Tile) -> None:
+    tile.start, tile.stop = params.n_k, 0
     term = 0
-    for index in range(call.n_tests):
-        test, bounds = call.tests + index, tile.bounds.int32 + 2 * index
+    for index in range(params.n_tests):
+        test, bounds = mask_test(params, index), tile.bounds.int32 + 2 * index
         elementwise = False
         if test.kind == SPAN:
             term = index
-            bounds[0], bounds[1] = 0, call.n_k
+            bounds[0], bounds[1] = 0, params.n_k
             if test.first.address:
-                _read_integers(call, tile, bounds, test.first)
-                _read_integers(call, tile, bounds + 1, test.second)
+                _read_integers(params, tile, bounds, test.first)
+                _read_integers(params, tile, bounds + 1, test.second)
         elif test.kind == ARRAY:
-            elementwise = not _narrow(call, tile, tile.bounds.int32 + 2 * term, test.second)
+            elementwise = not _narrow(params, tile, tile.bounds.int32 + 2 * term, test.second)
         else:
-            _read_integers(call, tile, bounds, test.first)
+            _read_integers(params, tile, bounds, test.first)
             elementwise = True
-        reach_of(tile, index).elementwise = elementwise
-        reach_of(tile, term).elementwise |= elementwise
-        if index + 1 == call.n_tests or (test + 1).kind == SPAN:
-            _measure_term(call, tile, term)
+        key_range(tile, index).elementwise = elementwise
+        key_range(tile, term).elementwise |= elementwise
+        if index + 1 == params.n_tests or (test + 1).kind == SPAN:
+            _measure_term(params, tile, term)
 
 
 @routine
-def visible_keys(call: Call, tile: Tile, start: int, stop: int) -> tuple[int, int]:
+def visible_keys(params: Params, tile: Tile, start: int, stop: int) -> tuple[int, int]:
     """The first key, and the number of keys, of the part of [start, stop) that the spans reach."""
     first, last = stop, start
-    for index in range(call.n_tests):
-        reach = reach_of(tile, index)
-        if (call.tests + index).kind == SPAN and max(reach.start, start) < min(reach.stop, stop):
-            first, last = min(first, max(reach.start, start)), max(last, min(reach.stop, stop))
+    for index in range(params.n_tests):
+        keys = key_range(tile, index)
+        if mask_test(params, index).kind == SPAN and max(keys.start, start) < min(keys.stop, stop):
+            first, last = min(first, max(keys.start, start)), max(last, min(keys.stop, stop))
     return first, max(last - first, 0)
 
 
 @routine
-def covers(call: Call, tile: Tile, key: int, n: int) -> bool:
+def covers(params: Params, tile: Tile, key: int, n: int) -> bool:
     """Whether the mask shows all of these keys to every lane."""
-    for index in range(call.n_tests):
-        reach = reach_of(tile, index)
-        whole = (call.tests + index).kind == SPAN and not reach.elementwise
-        if whole and reach.core_start <= key and key + n <= reach.core_stop:
+    for index in range(params.n_tests):
+        keys = key_range(tile, index)
+        whole = mask_test(params, index).kind == SPAN and not keys.elementwise
+        if whole and keys.full_start <= key and key + n <= keys.full_stop:
             return True
     return False
 
 
 @routine
-def write_mask(call: Call, work: Work, tile: Tile, key: int, n: int) -> None:
+def write_mask(params: Params, work: Workspace, tile: Tile, key: int, n: int) -> None:
     """work.union[j] becomes 0 where a lane sees key + j, and -inf elsewhere."""
     union, term, shown = work.union, work.term, full(work.term, 0)
     fill(union, n, -inf)
-    for index in range(call.n_tests):
-        test = call.tests + index
+    for index in range(params.n_tests):
+        test = mask_test(params, index)
         if test.kind == SPAN:
             for j in range(n):
                 term[j] = where(in_span(tile, index, key + j), shown, -inf)
         elif test.kind == IDS:
-            ids, step = locate(call, test.second, tile.entry, 0), test.second.column_step
+            ids, step = locate(params, test.second, tile.entry, 0), test.second.column_step
             for j in range(n):
                 key_id = at(term.scalars.int32, ids + (key + j) * step)[0]
                 term[j] = where(tile.bounds.int32[2 * index] == key_id, term[j], -inf)
-        elif reach_of(tile, index).elementwise:
-            gather(call, work, tile, work.spare, test.first, key, n)
+        elif key_range(tile, index).elementwise:
+            gather(params, work, tile, work.temp, test.first, key, n)
             for j in range(n):
-                term[j] += work.spare[j]
-        if index + 1 == call.n_tests or (test + 1).kind == SPAN:
+                term[j] += work.temp[j]
+        if index + 1 == params.n_tests or (test + 1).kind == SPAN:
             for j in range(n):
                 union[j] = maximum(term[j], union[j])

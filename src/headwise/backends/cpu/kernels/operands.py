@@ -1,4 +1,4 @@
-"""Reading and writing the caller's arrays: the one place that knows strides and storage types."""
+"""Reading and writing the caller's arrays: the one place that knows strides and dtypes."""
 
 from typing import Any
 
@@ -33,8 +33,8 @@ def locate(shape: Any, x: Operand, entry: int, head: int) -> int:
 def is_native(x: Operand, like: Rows) -> bool:
     """Whether rows of `x` can be used as they lie, and are a whole number of scalars apart."""
     size = like.scalars.row_bytes
-    same_type = x.kind == (FLOAT64 if size == 8 else FLOAT32)
-    return same_type and x.column_step == size and x.row_step % size == 0
+    same_dtype = x.dtype == (FLOAT64 if size == 8 else FLOAT32)
+    return same_dtype and x.column_step == size and x.row_step % size == 0
 
 
 @inlined
@@ -61,19 +61,19 @@ def _convert_rows(
 def read_rows(
     to: Rows, to_step: int, x: Operand, address: int, row_step: int, rows: int, n: int
 ) -> None:
-    """Copy rows of `n` elements to scratch, `to_step` scalars apart, in the kernel's type.
+    """Copy rows of `n` elements to scratch, `to_step` scalars apart, in the kernel's dtype.
 
     Each is padded with zeros to whole registers. Booleans become 0 and -inf.
     """
     target, step = to.registers, x.column_step
     source = at(target, address)
-    if x.kind == FLOAT32:
+    if x.dtype == FLOAT32:
         _convert_rows(target, to_step, stored_as(source, "float32"), row_step, step, rows, n)
-    elif x.kind == BFLOAT16:
+    elif x.dtype == BFLOAT16:
         _convert_rows(target, to_step, stored_as(source, "bfloat16"), row_step, step, rows, n)
-    elif x.kind == FLOAT16:
+    elif x.dtype == FLOAT16:
         _convert_rows(target, to_step, stored_as(source, "float16"), row_step, step, rows, n)
-    elif x.kind == FLOAT64:
+    elif x.dtype == FLOAT64:
         _convert_rows(target, to_step, stored_as(source, "float64"), row_step, step, rows, n)
     else:
         _convert_rows(target, to_step, stored_as(source, "bool"), row_step, step, rows, n)
@@ -81,10 +81,10 @@ def read_rows(
 
 @routine
 def write_row(x: Operand, address: int, source: Rows, n: int, add: bool) -> None:
-    """Store or add `n` scalars. `x` is in the kernel's type, or in float64."""
+    """Store or add `n` scalars. `x` is in the kernel's dtype, or in float64."""
     registers, target = source.registers, at(source.registers, address)
     size = source.scalars.row_bytes
-    native = (x.kind == FLOAT64) == (size == 8)
+    native = (x.dtype == FLOAT64) == (size == 8)
     whole = n // target.lanes if native and x.column_step == size else 0
     if add:
         for i in range(whole):
@@ -118,13 +118,13 @@ def transpose(to: Rows, to_step: int, source: Rows, source_step: int, rows: int,
 def all_finite(source: Rows, step: int, rows: int, n: int) -> bool:
     """Whether the rows that `read_rows` wrote hold no NaN and no infinity."""
     registers = source.registers
-    poison = full(registers, 0)
+    zero = full(registers, 0)
     for row in range(rows):
-        values, row_poison = at(registers, source.scalars + row * step), full(registers, 0)
+        values, row_zero = at(registers, source.scalars + row * step), full(registers, 0)
         for i in range((n + registers.lanes - 1) // registers.lanes):
-            row_poison = fma(values[i], 0, row_poison)
-        poison += row_poison
-    return not any_lane(poison != 0)
+            row_zero = fma(values[i], 0, row_zero)
+        zero += row_zero
+    return not any_lane(zero != 0)
 
 
 @routine

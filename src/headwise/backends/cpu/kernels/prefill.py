@@ -2,120 +2,135 @@
 
 from typing import Any
 
-from headwise.backends.cpu.abi import Call, Forward
+from headwise.backends.cpu.abi import ForwardArgs, Params
 from headwise.backends.cpu.jit.pointers import at
 from headwise.backends.cpu.jit.routines import inlined, routine
 from headwise.backends.cpu.jit.simd import where
-from headwise.backends.cpu.kernels.forward import blank_hidden_values, open_job, weigh
-from headwise.backends.cpu.kernels.gemm import matmul_transposed
+from headwise.backends.cpu.kernels.forward import (
+    init_job,
+    output_of,
+    save_stats,
+    softmax_and_dropout,
+    zero_hidden_values,
+)
+from headwise.backends.cpu.kernels.gemm import gemm_transposed
 from headwise.backends.cpu.kernels.jobs import worker
 from headwise.backends.cpu.kernels.mask import visible_keys
 from headwise.backends.cpu.kernels.operands import all_finite, fill
 from headwise.backends.cpu.kernels.scores import EMPTY, FULL, block_keys, score_tile
-from headwise.backends.cpu.kernels.softmax import close_rows, write_stats
+from headwise.backends.cpu.kernels.softmax import finalize_softmax
 from headwise.backends.cpu.kernels.tiles import (
     Tile,
-    Work,
+    Workspace,
+    allocate_workspace,
     load_queries,
-    open_work,
     padded,
+    prefetch_keys,
+    prefetch_lanes,
     read_keys,
     scatter,
     tile_at,
-    wish_keys,
-    wish_lanes,
 )
 
-RECORD = Forward
+ARGS = ForwardArgs
 
 # A tile is read at its first keys and written after its last, while others keep the core busy.
 _WAITING, _STARTED, _WRITTEN = range(3)
 
 
 @inlined
-def _open_scratch(args: Forward) -> Any:
-    return open_work(args.call, padded(args.call.d_v), 0)  # tile.own: the output, transposed
+def _allocate(args: ForwardArgs) -> Any:
+    return allocate_workspace(
+        args.params, padded(args.params.d_v), 0
+    )  # tile.extra: the output, transposed
 
 
 @routine
-def _start_tile(call: Call, work: Work, tile: Tile) -> None:
-    load_queries(call, work, tile)
-    fill(tile.own, call.d_v, 0.0)
+def _start_tile(params: Params, work: Workspace, tile: Tile) -> None:
+    load_queries(params, work, tile)
+    fill(tile.extra, params.d_v, 0.0)
     tile.stage = _STARTED
 
 
 @inlined
-def _look_ahead(args: Forward, work: Work, index: int, n_tiles: int, first: int, end: int) -> None:
-    """List what is needed right after tile `index` has met the keys from `first` to `end`."""
-    call, tile, following = args.call, tile_at(work, index), tile_at(work, (index + 1) % n_tiles)
+def _prefetch_next(
+    args: ForwardArgs, work: Workspace, index: int, n_tiles: int, first: int, end: int
+) -> None:
+    """Queue what is needed right after tile `index` has processed keys [first, end)."""
+    params, tile, following = (
+        args.params,
+        tile_at(work, index),
+        tile_at(work, (index + 1) % n_tiles),
+    )
     next_key = first if index + 1 < n_tiles else end
-    if following.start < next_key + call.key_block and next_key < following.stop:
+    if following.start < next_key + params.key_block and next_key < following.stop:
         if following.stage == _WAITING:
-            wish_lanes(call, work, following, call.q, 0, call.d_k)
+            prefetch_lanes(params, work, following, params.q, 0, params.d_k)
         if following.biased:
-            wish_lanes(call, work, following, call.bias, next_key, call.key_block)
+            prefetch_lanes(params, work, following, params.options.bias, next_key, params.key_block)
     if tile.stop <= end and args.splits == 1:
-        wish_lanes(call, work, tile, args.out, 0, call.d_v)
+        prefetch_lanes(params, work, tile, args.out, 0, params.d_v)
 
 
 @inlined
 def _attend_block(
-    args: Forward, work: Work, split: int, n_tiles: int, first: int, count: int, last: bool
+    args: ForwardArgs, work: Workspace, split: int, n_tiles: int, first: int, count: int, last: bool
 ) -> None:
-    call = args.call
-    pitch, d_v, end = work.value_pitch, call.d_v, first + count
-    read_keys(call, tile_at(work, 0), work.keys, work.key_pitch, call.k, first, count, call.d_k)
-    read_keys(call, tile_at(work, 0), work.values, pitch, call.v, first, count, d_v)
+    params = args.params
+    pitch, d_v, end = work.value_pitch, params.d_v, first + count
+    read_keys(
+        params, tile_at(work, 0), work.keys, work.key_pitch, params.k, first, count, params.d_k
+    )
+    read_keys(params, tile_at(work, 0), work.values, pitch, params.v, first, count, d_v)
     checked, finite = False, True
     for index in range(n_tiles):
         tile = tile_at(work, index)
         if not last:
-            wish_keys(call, work, call.k, call.v, end, index, n_tiles)
-        key, n = visible_keys(call, tile, first, end)
+            prefetch_keys(params, work, params.k, params.v, end, index, n_tiles)
+        key, n = visible_keys(params, tile, first, end)
         if not n:
             continue
         if tile.stage == _WAITING:
-            _start_tile(call, work, tile)
-        _look_ahead(args, work, index, n_tiles, first, end)
-        kind = score_tile(call, work, tile, first, key, n, at(tile.q, 0))
+            _start_tile(params, work, tile)
+        _prefetch_next(args, work, index, n_tiles, first, end)
+        kind = score_tile(params, work, tile, first, key, n, at(tile.q, 0))
         if kind == EMPTY:
             continue
         if kind != FULL and not checked:
             checked, finite = True, all_finite(work.values, pitch, count, d_v)
         values = work.values.scalars + (key - first) * pitch
         if not finite:
-            blank_hidden_values(call, work, tile, key, n)
-            values = work.blanked.scalars
-        weigh(call, work, tile, key, n)
-        matmul_transposed(
-            tile.own, work.keep, values, pitch, d_v, n, work.scores, tile.size, work.wishes
+            zero_hidden_values(params, work, tile, key, n)
+            values = work.cleaned.scalars
+        softmax_and_dropout(params, work, tile, key, n)
+        gemm_transposed(
+            tile.extra, work.rescale, values, pitch, d_v, n, work.scores, tile.size, work.prefetches
         )
         if tile.stop <= end:
             _write_tile(args, work, tile, split)
 
 
 @routine
-def _write_tile(args: Forward, work: Work, tile: Tile, split: int) -> None:
-    call, out = args.call, tile.own
+def _write_tile(args: ForwardArgs, work: Workspace, tile: Tile, split: int) -> None:
+    params, out = args.params, tile.extra
     tile.stage = _WRITTEN
-    close_rows(call, work, tile, split == 0)
-    factor = work.keep[0]
-    for i in range(call.d_v):
+    finalize_softmax(params, work, tile, split == 0)
+    factor = work.rescale[0]
+    for i in range(params.d_v):
         out[i] = where(factor == 0, 0, out[i] * factor)
-    scatter(call, work, tile, args.out, split * args.out_split_step, out, call.d_v, False)
-    if args.stats.address:
-        write_stats(call, tile, args.stats, split * args.stats_split_step)
+    scatter(params, work, tile, output_of(args), split * args.split_step, out, params.d_v, False)
+    save_stats(args, tile, split)
 
 
 @inlined
-def _run_job(args: Forward, work: Work, job: int) -> None:
-    call = args.call
-    split, n_tiles, start, stop = open_job(args, work, job)
+def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
+    params = args.params
+    split, n_tiles, start, stop = init_job(args, work, job)
     for index in range(n_tiles):
         tile_at(work, index).stage = _WAITING
     while start < stop:
-        end = min(start + call.key_block, stop)
-        first, count = block_keys(call, work, n_tiles, start, end)
+        end = min(start + params.key_block, stop)
+        first, count = block_keys(params, work, n_tiles, start, end)
         if count:
             _attend_block(args, work, split, n_tiles, first, count, end == stop)
         start = end
@@ -124,4 +139,4 @@ def _run_job(args: Forward, work: Work, job: int) -> None:
             _write_tile(args, work, tile_at(work, index), split)
 
 
-kernel = worker(_open_scratch, _run_job)
+kernel = worker(_allocate, _run_job)

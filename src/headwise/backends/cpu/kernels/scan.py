@@ -1,18 +1,18 @@
-"""Finds the visible stretch of each row of a boolean mask or a bias, so that tiles can be skipped.
+"""Finds the visible range of each row of a boolean mask or a bias, so that tiles can be skipped.
 
-A row of a dense causal, window or padding mask is nothing but its stretch, and is not read again.
+A row of a dense causal, window or padding mask is described by that range, and is not read again.
 """
 
 from math import inf
 
-from headwise.backends.cpu.abi import Operand, Scan
+from headwise.backends.cpu.abi import Operand, ScanArgs
 from headwise.backends.cpu.jit.pointers import Rows, at, on_stack
 from headwise.backends.cpu.jit.routines import routine
 from headwise.backends.cpu.jit.simd import any_lane
 from headwise.backends.cpu.jit.structs import draw_job
 from headwise.backends.cpu.kernels.operands import locate, read_rows
 
-RECORD = Scan
+ARGS = ScanArgs
 _CHUNK_ROWS = 16
 
 
@@ -45,13 +45,13 @@ def _last_visible(x: Operand, row: int, start: int, stop: int, chunk: Rows) -> i
         stop = first
 
 
-def kernel(args: Scan) -> None:
+def kernel(args: ScanArgs) -> None:
     x, n, chunk = args.array, args.n_columns, on_stack(args.rows, _CHUNK_ROWS)
-    job = draw_job(args.queue)
-    while job < args.queue.n_jobs:
+    job = draw_job(args)
+    while job < args.n_jobs:
         for index in range(job * args.job_rows, min((job + 1) * args.job_rows, args.total_rows)):
-            stream, query = divmod(index, args.n_rows)
-            entry, head = divmod(stream, args.heads)
+            batch_head, query = divmod(index, args.n_rows)
+            entry, head = divmod(batch_head, args.heads)
             row = locate(args, x, entry, head) + query * x.row_step
             start = _first_unlike(x, row, 0, n, -inf, chunk)
             stop = zeros_end = _first_unlike(x, row, start, n, 0.0, chunk)
@@ -60,4 +60,4 @@ def kernel(args: Scan) -> None:
             spread = args.n_k if n == 1 else 1  # one column stands for every key
             extent = at(chunk.scalars.int32, args.extents.address) + 3 * index
             extent[0], extent[1], extent[2] = start * spread, stop * spread, stop == zeros_end
-        job = draw_job(args.queue)
+        job = draw_job(args)

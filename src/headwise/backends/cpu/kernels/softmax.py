@@ -1,59 +1,63 @@
-"""The online softmax: each lane's largest score and sum of powers, one block of keys at a time."""
+"""The online softmax: each lane's running maximum and sum, one block of keys at a time."""
 
 from math import inf, log
 
-from headwise.backends.cpu.abi import Call, Operand
+from headwise.backends.cpu.abi import Operand, Params
 from headwise.backends.cpu.jit.elementary import exp
 from headwise.backends.cpu.jit.pointers import Rows, at, full
 from headwise.backends.cpu.jit.routines import inlined, routine, separate
 from headwise.backends.cpu.jit.simd import Vec, fma, maximum, where
 from headwise.backends.cpu.kernels.operands import locate
-from headwise.backends.cpu.kernels.tiles import Tile, Work, gather, lane_offset
+from headwise.backends.cpu.kernels.tiles import Tile, Workspace, gather, lane_offset
 
 
 @inlined
-def finite_top(top: Vec) -> Vec:
+def safe_max(row_max: Vec) -> Vec:
     """What to subtract from scores. For a lane that has seen nothing, -inf would give NaN."""
-    return where(top == -inf, 0, top)
+    return where(row_max == -inf, 0, row_max)
 
 
 @separate
-def absorb(tile: Tile, scores: Rows, n: int, keep: Rows) -> None:
-    """Turn scores into powers. `keep` gets the factor by which earlier sums now shrink."""
-    top = other = old_top = tile.top[0]
+def online_softmax(tile: Tile, scores: Rows, n: int, rescale: Rows) -> None:
+    """Scores become exp(score - row_max). `rescale` gets the correction for earlier sums."""
+    row_max = other = old_max = tile.row_max[0]
     for pair in range(n // 2):
-        top, other = maximum(scores[2 * pair], top), maximum(scores[2 * pair + 1], other)
-    top = maximum(scores[n - 1], maximum(top, other))
-    shift, total = finite_top(top), full(scores, 0)
+        row_max, other = maximum(scores[2 * pair], row_max), maximum(scores[2 * pair + 1], other)
+    row_max = maximum(scores[n - 1], maximum(row_max, other))
+    shift, row_sum = safe_max(row_max), full(scores, 0)
     for j in range(n):
-        power = exp(scores[j] - shift)
-        scores[j] = power
-        total += power
-    shrink = exp(old_top - shift)
-    keep[0], tile.top[0], tile.total[0] = shrink, top, fma(tile.total[0], shrink, total)
+        p = exp(scores[j] - shift)
+        scores[j] = p
+        row_sum += p
+    correction = exp(old_max - shift)
+    rescale[0], tile.row_max[0], tile.row_sum[0] = (
+        correction,
+        row_max,
+        fma(tile.row_sum[0], correction, row_sum),
+    )
 
 
 @routine
-def close_rows(call: Call, work: Work, tile: Tile, with_sinks: bool) -> None:
-    """Add the sinks. work.keep gets what turns powers into weights: 0 for a row with no key."""
-    top, total = tile.top[0], tile.total[0]
-    seen, share = total != 0, full(tile.top, 1)
-    if with_sinks and call.sinks.address:
-        gather(call, work, tile, work.spare, call.sinks, 0, 1)
-        sink = work.spare[0]
-        tile.top[0] = maximum(sink, top)
-        shift = finite_top(tile.top[0])
-        share = exp(top - shift)
-        tile.total[0] = total = fma(total, share, exp(sink - shift))
-    work.keep[0] = where(seen, share / total, 0)
+def finalize_softmax(params: Params, work: Workspace, tile: Tile, with_sinks: bool) -> None:
+    """Add the sinks. work.rescale gets the normalising factor, which is 0 for an empty row."""
+    row_max, row_sum = tile.row_max[0], tile.row_sum[0]
+    seen, share = row_sum != 0, full(tile.row_max, 1)
+    if with_sinks and params.options.sinks.address:
+        gather(params, work, tile, work.temp, params.options.sinks, 0, 1)
+        sink = work.temp[0]
+        tile.row_max[0] = maximum(sink, row_max)
+        shift = safe_max(tile.row_max[0])
+        share = exp(row_max - shift)
+        tile.row_sum[0] = row_sum = fma(row_sum, share, exp(sink - shift))
+    work.rescale[0] = where(seen, share / row_sum, 0)
 
 
 @routine
-def write_stats(call: Call, tile: Tile, stats: Operand, skip: int) -> None:
-    base = locate(call, stats, tile.entry, 0) + skip
+def write_stats(params: Params, tile: Tile, stats: Operand, skip: int) -> None:
+    base = locate(params, stats, tile.entry, 0) + skip
     for lane in range(tile.size):
-        pair, total = (
-            at(tile.top.scalars, base + lane_offset(tile, stats, lane)),
-            tile.total.scalars[lane],
+        pair, row_sum = (
+            at(tile.row_max.scalars, base + lane_offset(tile, stats, lane)),
+            tile.row_sum.scalars[lane],
         )
-        pair[0], pair[1] = tile.top.scalars[lane], log(total) if total != 0 else 0
+        pair[0], pair[1] = tile.row_max.scalars[lane], log(row_sum) if row_sum != 0 else 0

@@ -1,15 +1,16 @@
-"""Query tiles and a thread's scratch memory.
+"""Query tiles and a thread's workspace.
 
 A tile has one query in each lane, so a softmax along the keys needs no horizontal reduction.
-Spare lanes of a ragged tile repeat its last query.
+Unused lanes of a ragged tile repeat its last query.
 """
 
+from ctypes import sizeof
 from typing import Any
 
-from headwise.backends.cpu.abi import Call, Operand, Record, words
+from headwise.backends.cpu.abi import Operand, Params, Struct, struct
 from headwise.backends.cpu.jit.pointers import Rows, at, malloc
 from headwise.backends.cpu.jit.routines import inlined, routine
-from headwise.backends.cpu.jit.structs import RowsField, record_at
+from headwise.backends.cpu.jit.structs import RowsField, struct_at
 from headwise.backends.cpu.kernels.operands import (
     CACHE_LINE,
     fill,
@@ -20,43 +21,46 @@ from headwise.backends.cpu.kernels.operands import (
     transpose,
     write_row,
 )
-from headwise.backends.cpu.kernels.prefetch import CAPACITY, Wishes, wish
+from headwise.backends.cpu.kernels.prefetch import CAPACITY, PrefetchQueue, enqueue_rows
 
 
-class Tile(Record):
+@struct
+class Tile(Struct):
     entry: int
     first_head: int
     first_row: int
     size: int  # lanes in use
-    offset: int  # a query stands at its number plus this
+    offset: int  # a query's position is its index plus this
     start: int  # no lane sees a key outside [start, stop)
     stop: int
     biased: int  # whether the bias is anything but 0 inside the spans
     stage: int  # for the kernel's own use
     heads: RowsField  # int32, as are the next three
     queries: RowsField
-    flips: RowsField  # dropout's two words for each row
-    shifts: RowsField
-    ahead: RowsField  # see scores.measure_from
+    drop_xor: RowsField  # dropout's two words for each row
+    drop_add: RowsField
+    relative: RowsField  # see scores.relative_positions
     slopes: RowsField
-    top: RowsField  # the largest score so far
-    total: RowsField  # the sum of exp(score - top) so far
-    bounds: RowsField  # int32, two rows a mask test; see masking.py
-    reaches: RowsField  # a Reach for each mask test
+    row_max: RowsField  # the largest score so far
+    row_sum: RowsField  # the sum of exp(score - row_max) so far
+    bounds: RowsField  # int32, two rows a mask test; see mask.py
+    ranges: RowsField  # a KeyRange for each mask test
     q: RowsField  # d_k rows: the scaled queries, transposed
-    own: RowsField  # for the kernel's own use
+    extra: RowsField  # for the kernel's own use
 
 
-class Reach(Record):
+@struct
+class KeyRange(Struct):
     start: int  # of a term: some lane sees a key in [start, stop)
     stop: int
-    core_start: int  # every lane's span covers [core_start, core_stop)
-    core_stop: int
+    full_start: int  # every lane's span covers [full_start, full_stop)
+    full_stop: int
     elementwise: int  # whether the test, or any test of the term, must look at each element
 
 
-class Work(Record):
-    """One thread's scratch."""
+@struct
+class Workspace(Struct):
+    """One thread's scratch memory."""
 
     memory: int
     tiles: int
@@ -65,21 +69,21 @@ class Work(Record):
     key_pitch: int
     value_pitch: int
     scores: RowsField  # these four have a row for each key of a block
-    shade: RowsField
+    additive: RowsField
     union: RowsField
     term: RowsField
-    spare: RowsField  # as has this, which any routine may overwrite
-    keep: RowsField  # one row
+    temp: RowsField  # as has this, which any routine may overwrite
+    rescale: RowsField  # one row: the online softmax's correction
     staging: RowsField  # a tile's rows on their way to or from the lanes
-    keys: RowsField  # a block of K, and of V, in the kernel's type
+    keys: RowsField  # a block of K, and of V, in the kernel's dtype
     values: RowsField
-    blanked: RowsField  # room for either, cleared of rubbish
-    own: RowsField  # for the kernel's own use
-    wishes: Wishes
+    cleaned: RowsField  # room for either, with non-finite values zeroed
+    extra: RowsField  # for the kernel's own use
+    prefetches: PrefetchQueue
 
 
-_tile_at, _work_at, reach_at = record_at(Tile), record_at(Work), record_at(Reach)
-_TILE_BYTES, _WORK_BYTES, _REACH_BYTES = (8 * words(record) for record in (Tile, Work, Reach))
+_tile_at, _workspace_at, key_range_at = struct_at(Tile), struct_at(Workspace), struct_at(KeyRange)
+_TILE_BYTES, _WORKSPACE_BYTES, _RANGE_BYTES = map(sizeof, (Tile, Workspace, KeyRange))
 _SLACK = 16  # rows that a transposed square or a register tile may write past the end
 
 
@@ -96,78 +100,88 @@ def _pitch(rows: Rows, n: int) -> int:
 
 
 @routine
-def open_work(call: Call, tile_rows: int, own_rows: int) -> Any:
-    """Scratch with `tile_rows` more rows for each tile, and `own_rows` more in all.
+def allocate_workspace(params: Params, tile_rows: int, extra_rows: int) -> Any:
+    """A workspace with `tile_rows` more rows for each tile, and `extra_rows` more in all.
 
     Its address is 0 if there is no memory.
     """
-    rows = call.rows
-    size, block = rows.scalars.row_bytes, padded(call.key_block) + _SLACK
-    key_pitch, value_pitch = _pitch(rows, call.d_k), _pitch(rows, call.d_v)
-    pitch = max(key_pitch, value_pitch, _pitch(rows, call.key_block))
-    head_bytes = round_up(_TILE_BYTES + call.n_tests * _REACH_BYTES, CACHE_LINE)
-    lane_rows = 8 + round_up(2 * call.n_tests, 4) + padded(call.d_k) + tile_rows
+    rows = params.rows
+    size, block = rows.scalars.row_bytes, padded(params.key_block) + _SLACK
+    key_pitch, value_pitch = _pitch(rows, params.d_k), _pitch(rows, params.d_v)
+    pitch = max(key_pitch, value_pitch, _pitch(rows, params.key_block))
+    head_bytes = round_up(_TILE_BYTES + params.n_tests * _RANGE_BYTES, CACHE_LINE)
+    lane_rows = 8 + round_up(2 * params.n_tests, 4) + padded(params.d_k) + tile_rows
     tile_bytes = round_up(head_bytes + lane_rows * rows.row_bytes, CACHE_LINE)
-    n_tiles = (call.block_rows + rows.lanes - 1) // rows.lanes
-    n_rows = 5 * block + _SLACK + pitch + padded(own_rows)
+    n_tiles = (params.block_rows + rows.lanes - 1) // rows.lanes
+    n_rows = 5 * block + _SLACK + pitch + padded(extra_rows)
     packed_bytes = block * (key_pitch + value_pitch + max(key_pitch, value_pitch)) * size
-    front = round_up(_WORK_BYTES, CACHE_LINE) + n_tiles * tile_bytes
+    front = round_up(_WORKSPACE_BYTES, CACHE_LINE) + n_tiles * tile_bytes
     memory = malloc(CACHE_LINE + front + n_rows * rows.row_bytes + packed_bytes + 8 * CAPACITY)
-    work = _work_at(rows, round_up(memory, CACHE_LINE))
+    work = _workspace_at(rows, round_up(memory, CACHE_LINE))
     if not memory:
         return work
     work.memory, work.tile_bytes = memory, tile_bytes
     work.pitch, work.key_pitch, work.value_pitch = pitch, key_pitch, value_pitch
-    work.tiles = work.address + round_up(_WORK_BYTES, CACHE_LINE)
+    work.tiles = work.address + round_up(_WORKSPACE_BYTES, CACHE_LINE)
     work.scores = at(rows, work.address + front)
-    work.shade, work.union = work.scores + block, work.scores + 2 * block
-    work.term, work.spare = work.scores + 3 * block, work.scores + 4 * block
-    work.keep = work.spare + block
-    work.staging = work.keep + _SLACK
-    work.own = work.staging + pitch
-    work.keys = work.own + padded(own_rows)
+    work.additive, work.union = work.scores + block, work.scores + 2 * block
+    work.term, work.temp = work.scores + 3 * block, work.scores + 4 * block
+    work.rescale = work.temp + block
+    work.staging = work.rescale + _SLACK
+    work.extra = work.staging + pitch
+    work.keys = work.extra + padded(extra_rows)
     work.values = at(rows, work.keys.scalars + block * key_pitch)
-    work.blanked = at(rows, work.values.scalars + block * value_pitch)
-    wishes = work.wishes
-    wishes.lines = at(rows, work.keys.address + packed_bytes)
-    wishes.fetched, wishes.listed, wishes.pace = 0, 0, 0
+    work.cleaned = at(rows, work.values.scalars + block * value_pitch)
+    prefetches = work.prefetches
+    prefetches.lines = at(rows, work.keys.address + packed_bytes)
+    prefetches.fetched, prefetches.queued, prefetches.rate = 0, 0, 0
     fill(work.scores, block, 0.0)  # lanes that a narrow product skips must not hold denormals
     for index in range(n_tiles):
         tile = tile_at(work, index)
-        tile.reaches = at(rows, tile.address + _TILE_BYTES)
+        tile.ranges = at(rows, tile.address + _TILE_BYTES)
         first = at(rows, tile.address + head_bytes)
-        tile.heads, tile.queries, tile.flips, tile.shifts = first, first + 1, first + 2, first + 3
-        tile.ahead, tile.slopes, tile.top, tile.total = first + 4, first + 5, first + 6, first + 7
+        tile.heads, tile.queries, tile.drop_xor, tile.drop_add = (
+            first,
+            first + 1,
+            first + 2,
+            first + 3,
+        )
+        tile.relative, tile.slopes, tile.row_max, tile.row_sum = (
+            first + 4,
+            first + 5,
+            first + 6,
+            first + 7,
+        )
         tile.bounds = first + 8
-        tile.q = tile.bounds + round_up(2 * call.n_tests, 4)
-        tile.own = tile.q + padded(call.d_k)
+        tile.q = tile.bounds + round_up(2 * params.n_tests, 4)
+        tile.extra = tile.q + padded(params.d_k)
     return work
 
 
 @inlined
-def tile_at(work: Work, index: int) -> Any:
+def tile_at(work: Workspace, index: int) -> Any:
     return _tile_at(work.rows, work.tiles + index * work.tile_bytes)
 
 
 @routine
-def place_tile(call: Call, tile: Tile, entry: int, first_head: int, first_row: int) -> None:
+def place_tile(params: Params, tile: Tile, entry: int, first_head: int, first_row: int) -> None:
     """Give each lane its head and its query."""
     tile.entry, tile.first_head, tile.first_row = entry, first_head, first_row
-    tile.size = min(tile.q.lanes, call.n_rows - first_row)
+    tile.size = min(tile.q.lanes, params.n_rows - first_row)
     heads, queries = tile.heads.scalars.int32, tile.queries.scalars.int32
-    chosen = at(heads.int64, call.chosen.address)
-    query = first_row // call.group
-    member = first_row - query * call.group
+    chosen = at(heads.int64, params.chosen.address)
+    query = first_row // params.group
+    member = first_row - query * params.group
     for lane in range(tile.q.lanes):
         heads[lane] = first_head + member
         queries[lane] = chosen[query] if chosen.address else query
         if lane + 1 < tile.size:
             member += 1
-            if member == call.group:
+            if member == params.group:
                 member, query = 0, query + 1
-    tile.offset = call.offset
-    if call.offsets.address:
-        tile.offset += at(chosen, locate(call, call.offsets, entry, 0))[0]
+    tile.offset = params.offset
+    if params.offsets.address:
+        tile.offset += at(chosen, locate(params, params.offsets, entry, 0))[0]
 
 
 @inlined
@@ -179,11 +193,11 @@ def lane_offset(tile: Tile, x: Operand, lane: int) -> int:
 
 @routine
 def read_lanes(
-    call: Call, tile: Tile, to: Rows, pitch: int, x: Operand, first: int, n: int
+    params: Params, tile: Tile, to: Rows, pitch: int, x: Operand, first: int, n: int
 ) -> None:
     """Copy columns [first, first + n) of each lane's row of `x`, one row after another."""
-    base = locate(call, x, tile.entry, 0) + first * x.column_step
-    regular = tile.size if call.group == 1 and not call.chosen.address else 1
+    base = locate(params, x, tile.entry, 0) + first * x.column_step
+    regular = tile.size if params.group == 1 and not params.chosen.address else 1
     read_rows(to, pitch, x, base + lane_offset(tile, x, 0), x.row_step, regular, n)
     for lane in range(regular, to.lanes):
         target = at(to, to.scalars + lane * pitch)
@@ -191,21 +205,23 @@ def read_lanes(
 
 
 @routine
-def gather(call: Call, work: Work, tile: Tile, to: Rows, x: Operand, first: int, n: int) -> None:
+def gather(
+    params: Params, work: Workspace, tile: Tile, to: Rows, x: Operand, first: int, n: int
+) -> None:
     """to[j] gets column first + j of each lane's row of `x`."""
-    direct = _direct_columns(call, tile, x, n)
+    direct = _direct_columns(params, tile, x, n)
     if direct:
-        source = at(to, locate(call, x, tile.entry, 0) + lane_offset(tile, x, 0)).scalars + first
+        source = at(to, locate(params, x, tile.entry, 0) + lane_offset(tile, x, 0)).scalars + first
         transpose(to, to.lanes, at(to, source), x.row_step // x.column_step, to.lanes, direct)
     if direct < n:
-        read_lanes(call, tile, work.staging, work.pitch, x, first + direct, n - direct)
+        read_lanes(params, tile, work.staging, work.pitch, x, first + direct, n - direct)
         transpose(to + direct, to.lanes, work.staging, work.pitch, to.lanes, n - direct)
 
 
 @inlined
-def _direct_columns(call: Call, tile: Tile, x: Operand, n: int) -> int:
+def _direct_columns(params: Params, tile: Tile, x: Operand, n: int) -> int:
     """How many of `n` columns can be transposed in place, with no copy in between."""
-    evenly_spaced = tile.size == tile.q.lanes and call.group == 1 and not call.chosen.address
+    evenly_spaced = tile.size == tile.q.lanes and params.group == 1 and not params.chosen.address
     return n - n % tile.q.squares.lanes if evenly_spaced and is_native(x, tile.q) else 0
 
 
@@ -221,11 +237,18 @@ def write_lanes(
 
 @routine
 def scatter(
-    call: Call, work: Work, tile: Tile, x: Operand, skip: int, source: Rows, n: int, add: bool
+    params: Params,
+    work: Workspace,
+    tile: Tile,
+    x: Operand,
+    skip: int,
+    source: Rows,
+    n: int,
+    add: bool,
 ) -> None:
     """The inverse of `gather`, from `skip` bytes into each row."""
-    base, lanes = locate(call, x, tile.entry, 0) + skip, source.lanes
-    direct = 0 if add else _direct_columns(call, tile, x, n)
+    base, lanes = locate(params, x, tile.entry, 0) + skip, source.lanes
+    direct = 0 if add else _direct_columns(params, tile, x, n)
     if direct:
         target = at(source, base + lane_offset(tile, x, 0))
         transpose(target, x.row_step // x.column_step, source, lanes, direct, lanes)
@@ -236,45 +259,47 @@ def scatter(
 
 
 @inlined
-def key_address(call: Call, tile: Tile, x: Operand, key: int) -> int:
-    """Of a row of K, V or their gradients, in the key head that the tile reads."""
-    return locate(call, x, tile.entry, tile.first_head // call.kv_group) + key * x.row_step
+def key_address(params: Params, tile: Tile, x: Operand, key: int) -> int:
+    """Of a row of K, V or their gradients, in the KV head that the tile reads."""
+    return locate(params, x, tile.entry, tile.first_head // params.kv_group) + key * x.row_step
 
 
 @routine
-def wish_keys(
-    call: Call, work: Work, k: Operand, v: Operand, first: int, share: int, shares: int
+def prefetch_keys(
+    params: Params, work: Workspace, k: Operand, v: Operand, first: int, share: int, shares: int
 ) -> None:
-    """List one share of a block of keys and values, or of their gradients."""
-    each, tile = (call.key_block + shares - 1) // shares, tile_at(work, 0)
+    """Queue one share of a block of keys and values, or of their gradients."""
+    each, tile = (params.key_block + shares - 1) // shares, tile_at(work, 0)
     key = first + share * each
-    rows = min(each, min(first + call.key_block, call.n_k) - key)
-    wish(work.wishes, k, key_address(call, tile, k, key), rows, call.d_k)
-    wish(work.wishes, v, key_address(call, tile, v, key), rows, call.d_v)
+    rows = min(each, min(first + params.key_block, params.n_k) - key)
+    enqueue_rows(work.prefetches, k, key_address(params, tile, k, key), rows, params.d_k)
+    enqueue_rows(work.prefetches, v, key_address(params, tile, v, key), rows, params.d_v)
 
 
 @routine
-def wish_lanes(call: Call, work: Work, tile: Tile, x: Operand, first: int, n: int) -> None:
-    """List what `gather` would read."""
-    base = locate(call, x, tile.entry, 0) + first * x.column_step
-    if call.group == 1:
-        wish(work.wishes, x, base + lane_offset(tile, x, 0), tile.size, n)
+def prefetch_lanes(
+    params: Params, work: Workspace, tile: Tile, x: Operand, first: int, n: int
+) -> None:
+    """Queue what `gather` would read."""
+    base = locate(params, x, tile.entry, 0) + first * x.column_step
+    if params.group == 1:
+        enqueue_rows(work.prefetches, x, base + lane_offset(tile, x, 0), tile.size, n)
     else:
         for lane in range(tile.size):
-            wish(work.wishes, x, base + lane_offset(tile, x, lane), 1, n)
+            enqueue_rows(work.prefetches, x, base + lane_offset(tile, x, lane), 1, n)
 
 
 @routine
 def read_keys(
-    call: Call, tile: Tile, to: Rows, pitch: int, x: Operand, key: int, n: int, d: int
+    params: Params, tile: Tile, to: Rows, pitch: int, x: Operand, key: int, n: int, d: int
 ) -> None:
     """Copy `n` rows of K or V, from `key` on."""
-    read_rows(to, pitch, x, key_address(call, tile, x, key), x.row_step, n, d)
+    read_rows(to, pitch, x, key_address(params, tile, x, key), x.row_step, n, d)
 
 
 @routine
-def load_queries(call: Call, work: Work, tile: Tile) -> None:
-    gather(call, work, tile, tile.q, call.q, 0, call.d_k)
-    q, scale = tile.q, call.scale
-    for i in range(call.d_k):
+def load_queries(params: Params, work: Workspace, tile: Tile) -> None:
+    gather(params, work, tile, tile.q, params.q, 0, params.d_k)
+    q, scale = tile.q, params.options.scale
+    for i in range(params.d_k):
         q[i] = q[i] * scale

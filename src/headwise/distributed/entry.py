@@ -7,16 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise import autograd, backends, functional, masks
+from headwise import autograd, backends, functional
 from headwise.autograd.gradients import keeps_wide_output
 from headwise.core import arrays, problem
-from headwise.core.problem import Options, Problem
+from headwise.core.mask import as_mask
+from headwise.core.options import Options
+from headwise.core.problem import Problem
+from headwise.core.sizes import measure
+from headwise.core.tracing import needs_grad
 from headwise.distributed import agreement, layout
 from headwise.distributed.agreement import Facts, Group
 from headwise.distributed.ring import Ring
 
 _SAME_CALL = "Every rank must make the same call; only the number of tokens may differ"
-_SAME_OPTIONS = "Options describe the whole sequence, so give every rank the same"
+_SAME_OPTIONS = "Options describe the whole sequence, so they must be equal on every rank"
 
 
 @torch.compiler.disable  # the ranks wait for each other, and what they do depends on values
@@ -54,11 +58,20 @@ def attention(
     same on every rank. `bias` and n x n masks are refused. With `seed=None`, the first rank draws
     dropout's seed. The gradient of `sinks` is that of this rank's queries: sum it over the ranks.
     """
-    options = Options(mask, offset, None, scale, softcap, alibi, sinks, dropout, seed)
-    with agreement.together(group) as slices:
+    options = Options(
+        mask=mask,
+        offset=offset,
+        scale=scale,
+        softcap=softcap,
+        alibi=alibi,
+        sinks=sinks,
+        dropout=dropout,
+        seed=seed,
+    )
+    with agreement.raising_on_all_ranks(group) as slices:
         _refuse_unsupported(q, mask, backend, unsupported)
         q, k, v, options = autograd.prepare(q, k, v, options)
-        problem.measure(q.shape, k.shape, v.shape)
+        measure(q.shape, k.shape, v.shape)
         kernels, space = backends.choose(backend, q)
         agreement.check_transport(q, group)
         shared = _describe_call(q, k, v, sinks) | {"zigzag": bool(zigzag)}
@@ -70,9 +83,13 @@ def attention(
     n_q, n_k = ([facts[name] for facts in slices] for name in ("n_q", "n_k"))
     if seed is None:
         options = options._replace(seed=slices[0]["drawn seed"])
-    with agreement.together(group) as lowered:
-        outlines = _outline(q, sum(n_q)), _outline(k, sum(n_k)), _outline(v, sum(n_k))
-        whole = problem.build(*outlines, options, space)
+    with agreement.raising_on_all_ranks(group) as lowered:
+        placeholders = (
+            _placeholder(q, sum(n_q)),
+            _placeholder(k, sum(n_k)),
+            _placeholder(v, sum(n_k)),
+        )
+        whole = problem.build(*placeholders, options, space)
         lowered.append(_describe_options(whole))
     for name in lowered[0]:
         agreement.require_same(lowered, name, _SAME_OPTIONS)
@@ -80,14 +97,18 @@ def attention(
     if len(slices) == 1:
         settings = options._asdict()
         return functional.attention(q, k, v, return_lse=return_lse, backend=backend, **settings)
-    if whole.sinks is not None:
-        whole = whole._replace(sinks=arrays.like(whole.sinks, q))
+    if sinks is not None:
+        whole = whole.with_options(sinks=arrays.like(whole.options.sinks, q))
     ring = Ring(
-        whole, kernels, layout.runs_by_rank(n_q, zigzag), layout.runs_by_rank(n_k, zigzag), group
+        whole,
+        kernels,
+        layout.segments_by_rank(n_q, zigzag),
+        layout.segments_by_rank(n_k, zigzag),
+        group,
     )
-    kept_type = arrays.accumulation_type(q) if keeps_wide_output(q, backend) else q.dtype
+    saved_dtype = arrays.accumulation_type(q) if keeps_wide_output(q, backend) else q.dtype
     heads = [x if x.ndim > 2 else x[None] for x in (q, k, v)]
-    out, lse = _RingAttention.apply(*heads, whole.sinks, ring, kept_type)
+    out, lse = _RingAttention.apply(*heads, whole.options.sinks, ring, saved_dtype)
     if q.ndim == k.ndim == v.ndim == 2:
         out, lse = out[0], lse[0]
     return (out.to(q.dtype), lse) if return_lse else out.to(q.dtype)
@@ -96,10 +117,16 @@ def attention(
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, ring: Ring, kept_type: Any
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        ring: Ring,
+        saved_dtype: Any,
     ) -> tuple[Tensor, Tensor]:
         out, stats = ring.forward(q, k, v)
-        out = out.to(kept_type)
+        out = out.to(saved_dtype)
         ctx.ring = ring
         ctx.save_for_backward(q, k, v, sinks, out, stats)
         return out, stats[..., 0] + stats[..., 1]
@@ -132,35 +159,33 @@ def _refuse_unsupported(q: Any, mask: Any, backend: str, unsupported: dict[str, 
             "backend='reference' does not run across ranks; "
             "unshard the inputs and call headwise.attention"
         )
-    for term in () if mask is None else masks._as_mask(mask)._rules:
+    for term in () if mask is None else as_mask(mask)._rules:
         for array in (rule.arrays[0] for rule in term if rule.kind == "array"):
             if array.ndim > 1 and min(array.shape[-2:]) > 1:
                 raise NotImplementedError(
                     f"attention across ranks takes no dense mask, but got {tuple(array.shape)}; "
-                    "state it with headwise.masks, over the whole sequence"
+                    "describe it with headwise.masks, over the whole sequence"
                 )
 
 
-def _outline(x: Tensor, tokens: int) -> Tensor:
-    """The whole sequence's shape and type, which is all that lowering reads, in no memory."""
+def _placeholder(x: Tensor, tokens: int) -> Tensor:
+    """The whole sequence's shape and dtype, which is all that lowering reads, in no memory."""
     return x.new_empty(()).expand(*x.shape[:-2], tokens, x.shape[-1])
 
 
 def _describe_call(q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> Facts:
-    learned = any(getattr(x, "requires_grad", False) for x in (q, k, v, sinks))
     return {
         "q's shape": agreement.shape_without_tokens(q, -2),
         "k's shape": agreement.shape_without_tokens(k, -2),
         "v's shape": agreement.shape_without_tokens(v, -2),
-        "the type": arrays.type_name(q),
+        "the dtype": arrays.type_name(q),
         "the device": q.device.type,
-        "whether a gradient is needed": learned and torch.is_grad_enabled(),
+        "whether a gradient is needed": needs_grad(q, k, v, sinks),
     }
 
 
 def _describe_options(whole: Problem) -> Facts:
-    names = "offset", "scale", "softcap", "alibi", "sinks", "dropout", "seed"
-    facts = {name: _summary(getattr(whole, name)) for name in names}
+    facts = {name: _summary(x) for name, x in whole.options._asdict().items()}
     return facts | {"mask": _summary(whole.terms or None)}
 
 
