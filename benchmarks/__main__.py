@@ -46,10 +46,10 @@ def main(
     shrink: Annotated[int | None, typer.Option(min=1, help="Divide every length by this.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="Default: torch's count.")] = None,
     avx2: Annotated[bool, typer.Option("--avx2", help="The kernel rows, held to AVX2.")] = False,
-    redraw: Annotated[bool, typer.Option("--redraw", help="Only rewrite the page.")] = False,
+    redraw: Annotated[bool, typer.Option("--redraw", help="Use the saved figures.")] = False,
     out: Annotated[Path | None, typer.Option(file_okay=False, help="Where to write.")] = None,
 ) -> None:
-    """Measure headwise against its peers, and write performance.json, its page and its chart.
+    """Measure headwise against its peers, and write performance.json, its page and its charts.
 
     A full-size run writes to docs/, and any other to build/benchmarks/.
     """
@@ -70,12 +70,12 @@ def main(
     failures = _run([("avx2" if avx2 else name, job) for name, job in jobs], plan, path)
 
     sections = results.load(path)
-    tables = report.tables(sections)
-    results.write_whole(folder / "performance.md", report.page(tables))
-    if "kernels" in sections:
-        results.write_whole(folder / "images/speed.svg", chart.draw(sections["kernels"]))
-    for name in dict.fromkeys("avx2" if avx2 else name for name, _ in jobs):
-        Console().print(Markdown(f"## {name}\n\n{tables[name]}"))
+    results.write_atomically(folder / "performance.md", report.page(sections))
+    for file, svg in chart.draw(sections).items():
+        results.write_atomically(folder / "images" / file, svg)
+    for name in ["avx2"] if avx2 else names:
+        if name in sections:
+            Console().print(Markdown(f"## {name}\n\n{report.section(sections, name)}"))
     typer.echo(f"Wrote {path} and its page.", err=True)
     if failures:
         typer.echo(f"Failed, and left out: {', '.join(failures)}", err=True)
@@ -106,7 +106,7 @@ def _select(
 
 
 def _run(jobs: list[tuple[str, Job]], plan: Plan, path: Path) -> list[str]:
-    """Save each record as it comes. One that fails costs only itself."""
+    """Save each record as it comes. A failure does not stop the other jobs."""
     setting, failures = results.setting(plan), []
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     # Drawn only between jobs: a refreshing thread would take time from one side of a pair.

@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu
 
-Under TRITON_INTERPRET=1 it rehearses itself on the CPU at tiny sizes, and reports no time.
+Under TRITON_INTERPRET=1 it does a dry run on the CPU at tiny sizes, and reports no time.
 """
 
 import json
@@ -36,11 +36,10 @@ DEVICE, HALF = ("cpu", torch.float16) if INTERPRETED else ("cuda", torch.bfloat1
 TOKENS, BATCH, WIDTH = (16, 1, 128) if INTERPRETED else (16384, 2, 2048)
 HEAD_SIZES = (128,) if INTERPRETED else (128, 64)
 PAIRS, CALLS_IN_FLIGHT = (1, 1) if INTERPRETED else (9, 5)
-TARGETS = {"flash": 1.05, "flex": 1.0, "cudnn": None}
 SDPA_BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # FlexAttention's (b, h, query, key)
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # (b, h, q_idx, kv_idx)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -59,7 +58,7 @@ def main(
 ) -> None:
     """Check the Triton kernels against the float64 reference, and time them against their peers."""
     if not (INTERPRETED or torch.cuda.is_available()):
-        typer.echo("No GPU was found. TRITON_INTERPRET=1 rehearses this command without.", err=True)
+        typer.echo("No GPU was found. TRITON_INTERPRET=1 does a dry run on the CPU.", err=True)
         raise typer.Exit(1)
     deadline = time.monotonic() + 60 * minutes
     card = "Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name()
@@ -72,7 +71,7 @@ def main(
         typer.echo(" ".join(map(str, label.values())), err=True)
         try:
             result = work()
-        except Exception as error:  # one failure costs only itself
+        except Exception as error:  # the other rows still run
             result = {"failed": f"{type(error).__name__}: {error}"}
             typer.echo(result["failed"], err=True)
         report[section].append(label | result)
@@ -158,7 +157,7 @@ def _measure(row: Row) -> Record:
     if row.name == "decode":
         q, k, v = draw(1, heads), *(draw(TOKENS, -(-heads // 4)).contiguous() for _ in "kv")
     inputs = [x.requires_grad_(row.backward) for x in (q, k, v)]
-    mask, rule = _masks(row.name)
+    mask, mask_mod = _masks(row.name)
 
     def step(attend: Attend) -> tuple[Tensor, ...]:
         out = attend(*inputs)
@@ -172,7 +171,7 @@ def _measure(row: Row) -> Record:
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            theirs = _flex(rule) if rule else partial(_sdpa, row)
+            theirs = _flex(mask_mod) if mask_mod else partial(_sdpa, row)
             expected = step(theirs)
     except Exception as error:  # a peer's limits are not our failure
         return {"skipped": f"peer: {type(error).__name__}: {error}".splitlines()[0][:80]}
@@ -189,13 +188,13 @@ def _measure(row: Row) -> Record:
     return timed
 
 
-def _masks(name: str) -> tuple[masks.Mask | None, Rule | None]:
+def _masks(name: str) -> tuple[masks.Mask | None, MaskMod | None]:
     """A row's mask for headwise, and for FlexAttention if that is its peer."""
-    reach, document = max(TOKENS // 16, 2), TOKENS // 8
+    window, document = max(TOKENS // 16, 2), TOKENS // 8
     lengths = torch.linspace(TOKENS // 4, TOKENS, BATCH, device=DEVICE).int()
     return {
         "causal": (masks.causal(), None),
-        "window": (masks.window(reach - 1, 0), lambda b, h, i, j: (j <= i) & (i - j < reach)),
+        "window": (masks.window(window - 1, 0), lambda b, h, i, j: (j <= i) & (i - j < window)),
         "packed": (
             masks.packed(torch.arange(9) * document, causal=True),
             lambda b, h, i, j: (j <= i) & (i // document == j // document),
@@ -210,9 +209,9 @@ def _sdpa(row: Row, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
 
 
-def _flex(rule: Rule) -> Attend:
+def _flex(mask_mod: MaskMod) -> Attend:
     torch.compiler.reset()  # past Dynamo's limit on recompiling, it would run uncompiled
-    blocks = create_block_mask(rule, BATCH, None, TOKENS, TOKENS, device=DEVICE)
+    blocks = create_block_mask(mask_mod, BATCH, None, TOKENS, TOKENS, device=DEVICE)
     compiled = torch.compile(
         flex_attention, dynamic=False, backend="eager" if INTERPRETED else "inductor"
     )
@@ -224,8 +223,8 @@ def _table(report: Record) -> Iterator[str]:
     yield f"{report['card']}; {versions}; {HALF}; batch {BATCH}; {TOKENS} tokens\n"
     for check in report["checks"]:
         yield f"- {check['name']}: {_outcome(check, 'meets the accuracy rule')}"
-    yield "\n| Row | Head size | Pass | Peer | Its time over ours | Target | Our ms | TFLOP/s |"
-    yield "|---|---|---|---|---|---|---|---|"
+    yield "\n| Row | Head size | Pass | Peer | Its time over ours | Our ms | TFLOP/s |"
+    yield "|---|---|---|---|---|---|---|"
     for row in report["rows"]:
         timed = "ratio" in row
         cells = (
@@ -234,7 +233,6 @@ def _table(report: Record) -> Iterator[str]:
             "forward and backward" if row["backward"] else "forward",
             row["peer"],
             f"{row['ratio']:.2f}" if timed else _outcome(row, "agrees"),
-            "" if row["name"] == "decode" else TARGETS[row["peer"]] or "",
             f"{row['our_seconds'] * 1e3:.3f}" if timed else "",
             f"{row['tflops']:.0f}" if "tflops" in row else "",
         )

@@ -16,7 +16,7 @@ from benchmarks.jobs import Job, Plan, Record
 from benchmarks.peers import CannotRun, pytorch
 from benchmarks.rows import ROWS, Row, Workload
 
-# Imported on use, so that one that is not installed costs only its own column.
+# Imported on use, so that one that is not installed fails only its own jobs.
 PEERS = {
     "folded-sdpa": "pytorch:folded_sdpa",
     "flex": "pytorch:flex",
@@ -25,7 +25,6 @@ PEERS = {
     "ort-gqa": "onnx_runtime:group_query",
     "openvino": "open_vino:attention",
 }
-DROP_IN_TARGETS = {"padded": 2.0, "window": 5.0}
 MATMUL_SIZE = 2048
 
 
@@ -43,7 +42,7 @@ def neighbours(plan: Plan) -> list[Job]:
 
 def half_precision(plan: Plan) -> list[Job]:
     rows = [
-        replace(ROWS["bert"], name=f"bert-{dtype}", dtype=dtype, target=None)
+        replace(ROWS["bert"], name=f"bert-{dtype}", dtype=dtype)
         for dtype in ("bfloat16", "float16")
     ]
     return _jobs(rows, plan, against_sdpa)
@@ -62,23 +61,22 @@ def limits(plan: Plan) -> list[Job]:
 
 
 def drop_in(plan: Plan) -> list[Job]:
-    rows = [replace(ROWS[name], target=target) for name, target in DROP_IN_TARGETS.items()]
-    return _jobs(rows, plan, _through_drop_in)
+    return _jobs([ROWS["padded"], ROWS["window"]], plan, _through_drop_in)
 
 
 def summaries(plan: Plan) -> list[Job]:
-    rows = [replace(ROWS[name], target=2.5) for name in ("bert", "gpt2", "long")]
+    rows = [ROWS[name] for name in ("bert", "gpt2", "long")]
     return _jobs(rows, plan, _summarize_against_attention)
 
 
 def threads(plan: Plan) -> list[Job]:
-    rows = [replace(row, target=None) for row in ROWS.values() if not row.leaves_fused_sdpa]
+    rows = [row for row in ROWS.values() if not row.leaves_fused_sdpa]
     return _jobs(rows, plan, _two_threads_against_one)
 
 
 def _jobs(rows: Iterable[Row], plan: Plan, measure: Callable[[Row, Plan], Record]) -> list[Job]:
     def run(row: Row) -> Record:
-        return {"inputs": row.describe(), "target": row.target, **measure(row, plan)}
+        return {"inputs": row.describe(), **measure(row, plan)}
 
     return [Job(row.name, partial(run, row.within(plan))) for row in rows]
 
@@ -96,7 +94,7 @@ def _checked_calls(row: Row) -> tuple[timing.Call, timing.Call]:
 
 
 def _beside_neighbour(row: Row, plan: Plan) -> Record:
-    """The two sizes take turns as well, since a ratio drifts by more than the change sought."""
+    """The two sizes alternate too, since a ratio drifts by more than the change to be found."""
     nearby = row.resized(lambda n: n * 1000 // 1024)
     sizes = _checked_calls(row), _checked_calls(nearby)
     rounds = [
@@ -120,7 +118,7 @@ def _against_peer(peer: str, row: Row, plan: Plan) -> Record:
 
 
 def _share_of_limit(row: Row, plan: Plan) -> Record:
-    """Decoding is bound by reading the cache, and everything else by the rate of a product."""
+    """Decoding is memory-bound, so its baseline reads the KV cache. The others' is a matmul."""
     work = Workload(row)
     if row.decodes:
         amount = limit_amount = float(work.k.nbytes + work.v.nbytes)
@@ -141,7 +139,6 @@ def _share_of_limit(row: Row, plan: Plan) -> Record:
     times = timing.alternate(ours, limit, plan.pairs)
     return {
         **times,
-        "target": 1 / 1.4 if row.decodes else 0.9 if row.name == "long" else None,
         "limit": "read" if row.decodes else "matmul",
         "share": times["ratio"] * amount / limit_amount,
         "our_rate": amount / times["our_seconds"],

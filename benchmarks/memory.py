@@ -1,4 +1,4 @@
-"""Peak memory of a forward and backward pass, against the arrays that it cannot do without."""
+"""Peak memory of a forward and backward pass, relative to its inputs, output and gradients."""
 
 from functools import partial
 
@@ -18,10 +18,10 @@ def memory(plan: Plan) -> list[Job]:
 
 def measure(tokens: int, threads: int) -> int:
     def step(n: int) -> object:
-        return Workload(Row("memory", 1, HEADS, n, n, SIZE, None, "causal", backward=True)).ours()()
+        return Workload(Row("memory", 1, HEADS, n, n, SIZE, "causal", backward=True)).ours()()
 
     timing.use_threads(threads)
-    step(512)  # loading the kernels and starting the threads is no part of it
+    step(512)  # loading the kernels and starting the threads are not counted
     return processes.peak_growth(partial(step, tokens))
 
 
@@ -32,6 +32,5 @@ def _peak(tokens: int) -> Record:
         "inputs": f"Peak memory, causal forward and backward, {tokens:,} tokens, {HEADS} heads",
         "value": peak / essential,
         "unit": "times the inputs, output and gradients",
-        "at_most": 1.5,
         "peak_bytes": peak,
     }

@@ -23,8 +23,8 @@ def models(plan: Plan) -> list[Job]:
     return [
         Job("minilm", partial(_encode, plan)),
         Job("minilm-training", partial(_train, plan)),
-        Job("smollm2-decode-long", partial(_decode, plan, plan.tokens(LONG_PROMPT), 1.25)),
-        Job("smollm2-decode-short", partial(_decode, plan, 20, 0.97)),
+        Job("smollm2-decode-long", partial(_decode, plan, plan.tokens(LONG_PROMPT))),
+        Job("smollm2-decode-short", partial(_decode, plan, 20)),
     ]
 
 
@@ -35,9 +35,11 @@ def long_prefill(plan: Plan) -> list[Job]:
 @torch.no_grad()
 def _encode(plan: Plan) -> Record:
     longest = plan.tokens(512)
-    ours, theirs = (partial(_encoding, _padded_texts(16, longest), x) for x in _load(ENCODER))
-    inputs = f"all-MiniLM-L6-v2, 16 padded texts of up to {longest} tokens"
-    return {"inputs": inputs, "target": 1.15, **timing.compare(ours, theirs, plan.pairs)}
+    batch = _padded_texts(16, longest)
+    ours, theirs = (partial(_encoding, batch, model) for model in _load(ENCODER))
+    times = timing.compare(ours, theirs, plan.pairs)
+    inputs = f"all-MiniLM-L6-v2, inference on 16 padded texts of up to {longest} tokens"
+    return {"inputs": inputs, "tokens": int(batch["attention_mask"].sum()), **times}
 
 
 def _train(plan: Plan) -> Record:
@@ -56,8 +58,8 @@ def _train(plan: Plan) -> Record:
     for warm_up in steps:
         warm_up(small)
     times = timing.alternate(partial(steps[0], batch), partial(steps[1], batch), plan.pairs)
-    inputs = f"all-MiniLM-L6-v2, a training step on 8 padded texts of up to {longest} tokens"
-    return {"inputs": inputs, "target": 2.5, **times}
+    inputs = f"all-MiniLM-L6-v2, training on 8 padded texts of up to {longest} tokens"
+    return {"inputs": inputs, "tokens": int(batch["attention_mask"].sum()), **times}
 
 
 @torch.no_grad()
@@ -73,11 +75,11 @@ def _prefill(plan: Plan) -> Record:
     timing.check_agreement(*logits.values())
     times = timing.alternate(partial(prefill, 0, prompt), partial(prefill, 1, prompt), plan.pairs)
     timing.check_agreement(*logits.values())
-    return {"inputs": f"SmolLM2-135M, prefill of {tokens:,} tokens", "target": 1.15, **times}
+    return {"inputs": f"SmolLM2-135M, time to first token, {tokens:,}-token prompt", **times}
 
 
 @torch.no_grad()
-def _decode(plan: Plan, tokens: int, target: float) -> Record:
+def _decode(plan: Plan, tokens: int) -> Record:
     ours, theirs = _load(DECODER)
     prompt, following = _token_ids(1, tokens + DECODED_TOKENS).split([tokens, DECODED_TOKENS], 1)
     cache = ours(prompt, logits_to_keep=1).past_key_values  # one prefill serves every sample
@@ -88,8 +90,8 @@ def _decode(plan: Plan, tokens: int, target: float) -> Record:
         return torch.cat(logits)
 
     times = timing.compare(partial(decode, ours), partial(decode, theirs), plan.pairs)
-    inputs = f"SmolLM2-135M, decoding {DECODED_TOKENS} tokens after {tokens:,}"
-    return {"inputs": inputs, "target": target, **times}
+    inputs = f"SmolLM2-135M, decoding, {tokens:,}-token prompt"
+    return {"inputs": inputs, "tokens": DECODED_TOKENS, **times}
 
 
 def _load(name: str) -> tuple[Any, Any]:
@@ -105,7 +107,7 @@ def _load(name: str) -> tuple[Any, Any]:
 
 
 def _encoding(texts: dict[str, Tensor], model: Any) -> Tensor:
-    """The real tokens' states."""
+    """The hidden states, without padding."""
     return model(**texts).last_hidden_state[texts["attention_mask"].bool()]
 
 

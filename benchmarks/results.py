@@ -18,7 +18,7 @@ PACKAGES = "headwise", "numba", "numpy", "torch", "transformers", "onnxruntime",
 
 
 def setting(plan: Plan) -> Record:
-    """Everything that two figures must share to stand in one table."""
+    """Everything that two figures must share to be in one section."""
     installed = {x.name.lower(): x.version for x in metadata.distributions()}
     versions = {name: installed[name] for name in PACKAGES if name in installed}
     return {
@@ -29,6 +29,12 @@ def setting(plan: Plan) -> Record:
         "versions": {"python": platform.python_version(), **versions},
         "shrink": plan.shrink,
     }
+
+
+def machine(setting: Record) -> str:
+    isa_name = setting["instruction_set"].upper().replace("AVX512", "AVX-512")
+    threads = f"{setting['threads']} thread" + "s" * (setting["threads"] > 1)
+    return f"{setting['cpu']}, {isa_name}, {threads}"
 
 
 def load(path: Path) -> Sections:
@@ -43,10 +49,10 @@ def merge(path: Path, section: str, measured_on: Record, job: Job, record: Recor
     records = {(r["row"], r["variant"]): r for r in sections[section]["records"]}
     records[job.row, job.variant] = record and {"row": job.row, "variant": job.variant, **record}
     sections[section]["records"] = [r for r in records.values() if r]
-    write_whole(path, json.dumps({"format": 1, "sections": sections}, indent=1) + "\n")
+    write_atomically(path, json.dumps({"format": 1, "sections": sections}, indent=1) + "\n")
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """An interrupted run leaves the old file, never half of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.part")

@@ -1,4 +1,4 @@
-"""Attention across ranks: real gloo processes, on loopback."""
+"""Ring attention: real gloo processes, on loopback."""
 
 import sys
 import tempfile
@@ -19,8 +19,8 @@ from benchmarks.rows import Row, Workload
 from headwise import distributed, masks
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-SPEED = Row("ring-speed", 1, 2, 16_384, 16_384, 64, 1.6, "causal")
-MEMORY = Row("ring-memory", 1, 1, 65_536, 65_536, 32, None, "causal", backward=True)
+SPEED = Row("ring-speed", 1, 2, 16_384, 16_384, 64, "causal")
+MEMORY = Row("ring-memory", 1, 1, 65_536, 65_536, 32, "causal", backward=True)
 
 
 def ring(plan: Plan) -> list[Job]:
@@ -31,7 +31,7 @@ def ring(plan: Plan) -> list[Job]:
 def _speed(plan: Plan) -> Record:
     row = SPEED.within(plan)
     times, _ = _on_ranks(2, _time_against_one_rank, row.n_k, plan.pairs)
-    return {"inputs": row.describe(), "target": row.target, **times}
+    return {"inputs": row.describe(), **times}
 
 
 def _memory(plan: Plan, size: int) -> Record:
@@ -95,7 +95,7 @@ def _peak_of_rank(place: tuple[str, int, int], tokens: int, threads: int) -> int
 
     _join(*place)
     timing.use_threads(threads)
-    step(2048)  # loading the kernels and starting the threads is no part of it
+    step(2048)  # loading the kernels and starting the threads are not counted
     peak = processes.peak_growth(partial(step, tokens))
     dist.destroy_process_group()
     return peak

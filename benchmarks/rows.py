@@ -24,10 +24,9 @@ class Row:
     n_q: int
     n_k: int
     size: int
-    target: float | None = None  # SDPA's time over ours, with AVX-512
     pattern: str | None = None  # "causal", "padded", "window" or "packed"
     window: int = 256  # keys, the query's own among them
-    group: int = 1  # query heads for each key head
+    group: int = 1  # GQA: query heads for each KV head
     value_size: int | None = None
     dtype: str = "float32"
     bias: bool = False
@@ -58,11 +57,11 @@ class Row:
         return replace(self.resized(plan.tokens), window=plan.tokens(self.window))
 
     def describe(self) -> str:
-        heads = f"{self.heads} on {self.kv_heads}" if self.group > 1 else self.heads
         notes = [
-            f"{self.batch}, {heads}, {self.n_q}, {self.n_k}, {self.size}",
-            f"window of {self.window}" if self.pattern == "window" else self.pattern,
-            self.value_size and f"values of {self.value_size}",
+            f"{self.batch}, {self.heads}, {self.n_q}, {self.n_k}, {self.size}",
+            self.group > 1 and f"GQA, {self.kv_heads} KV heads",
+            f"sliding window of {self.window}" if self.pattern == "window" else self.pattern,
+            self.value_size and f"d_v = {self.value_size}",
             self.dtype != "float32" and self.dtype,
             self.bias and "dense bias",
             self.dropout and f"dropout {self.dropout}",
@@ -74,20 +73,20 @@ class Row:
 ROWS = {
     row.name: row
     for row in (
-        Row("short", 32, 12, 128, 128, 32, 1.7),
-        Row("bert", 8, 12, 512, 512, 64, 1.35),
-        Row("gpt2", 1, 12, 1024, 1024, 64, 1.8, "causal"),
-        Row("audio", 1, 8, 1500, 1500, 64, 1.3),
-        Row("long", 1, 8, 4096, 4096, 128, 1.3, "causal"),
-        Row("padded", 16, 12, 512, 512, 32, 2.5, "padded"),
-        Row("window", 1, 8, 4096, 4096, 64, 10, "window"),
-        Row("packed", 1, 8, 4096, 4096, 64, 10, "packed"),
-        Row("bias", 1, 8, 2048, 2048, 64, 1.15, bias=True),
-        Row("decode", 1, 32, 1, 8192, 128, 3.5, group=4),
-        Row("decode-bf16", 1, 32, 1, 8192, 128, 8, group=4, dtype="bfloat16"),
-        Row("train", 1, 8, 2048, 2048, 64, 1.4, "causal", backward=True),
-        Row("narrow-values", 1, 8, 2048, 2048, 64, 5, value_size=32),
-        Row("train-dropout", 8, 12, 512, 512, 64, 4, backward=True, dropout=0.1),
+        Row("short", 32, 12, 128, 128, 32),
+        Row("bert", 8, 12, 512, 512, 64),
+        Row("gpt2", 1, 12, 1024, 1024, 64, "causal"),
+        Row("audio", 1, 8, 1500, 1500, 64),
+        Row("long", 1, 8, 4096, 4096, 128, "causal"),
+        Row("padded", 16, 12, 512, 512, 32, "padded"),
+        Row("window", 1, 8, 4096, 4096, 64, "window"),
+        Row("packed", 1, 8, 4096, 4096, 64, "packed"),
+        Row("bias", 1, 8, 2048, 2048, 64, bias=True),
+        Row("decode", 1, 32, 1, 8192, 128, group=4),
+        Row("decode-bf16", 1, 32, 1, 8192, 128, group=4, dtype="bfloat16"),
+        Row("train", 1, 8, 2048, 2048, 64, "causal", backward=True),
+        Row("narrow-values", 1, 8, 2048, 2048, 64, value_size=32),
+        Row("train-dropout", 8, 12, 512, 512, 64, backward=True, dropout=0.1),
     )
 }
 DENSE_ROWS = tuple(ROWS)[:5]
@@ -126,7 +125,7 @@ class Workload:
 
     @cached_property
     def visible(self) -> Tensor | None:
-        """The mask written out for the peers: (batch or 1, 1, n_q or 1, n_k)."""
+        """The dense mask for the peers: (batch or 1, 1, n_q or 1, n_k)."""
         mask = self.mask()
         if mask is None:
             return None
@@ -143,7 +142,7 @@ class Workload:
         return torch.where(self.visible, 0.0, -torch.inf).to(self.q.dtype)
 
     def operations(self) -> float:
-        """Multiplications and additions of the products, over the visible scores alone."""
+        """FLOPs of the matrix products, counting only visible scores."""
         row = self.row
         share = 1.0 if self.visible is None else int(self.visible.sum()) / self.visible.numel()
         forward = 2 * (row.size + row.d_v) * row.batch * row.heads * row.n_q * row.n_k * share

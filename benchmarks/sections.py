@@ -3,15 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import kernels, memory, models, ring, schedule, seeing, startup, sweep
+from benchmarks import kernels, memory, models, ring, seeing, startup, sweep
 from benchmarks.jobs import Job, Plan
-
-
-def _schedule(plan: Plan) -> list[Job]:
-    return [
-        Job(record["row"], partial(dict, record), str(record["cores"]))
-        for record in schedule.simulate()
-    ]
 
 
 def _seeing(plan: Plan) -> list[Job]:
@@ -35,7 +28,6 @@ SECTIONS: dict[str, Callable[[Plan], list[Job]]] = {
     "drop-in": kernels.drop_in,
     "summarize": kernels.summaries,
     "threads": kernels.threads,
-    "schedule": _schedule,
     "sweep": sweep.sweep,
     "startup": startup.startup,
     "memory": memory.memory,

@@ -1,4 +1,4 @@
-"""What it costs to look: `survey`, its explorer, and `summarize` at great length."""
+"""Time and memory of `survey`, its explorer, and `summarize` on long sequences."""
 
 import shutil
 import statistics
@@ -36,8 +36,7 @@ def survey_time(tokens: int = 8000, pairs: int = 3) -> Record:
     return {
         "inputs": f"survey of SmolLM2-135M on {tokens:,} tokens",
         "value": 1 / times["ratio"],
-        "unit": "times a plain pass",
-        "at_most": 2,
+        "unit": "times a forward pass with SDPA",
         "survey_seconds": times["our_seconds"],
         "plain_seconds": times["their_seconds"],
         "pairs": pairs,
@@ -51,7 +50,6 @@ def survey_memory(tokens: int = 8000) -> Record:
         "inputs": f"Peak memory, survey of SmolLM2-135M on {tokens:,} tokens",
         "value": peak / 2**30,
         "unit": "GiB",
-        "at_most": 5,
     }
 
 
@@ -70,9 +68,7 @@ def explorer_opening(tokens: int = 8000, runs: int = 3) -> Record:
             "inputs": f"Opening the explorer of SmolLM2-135M on {tokens:,} tokens",
             "value": statistics.median(seconds),
             "unit": "s",
-            "at_most": 3,
             "megabytes": path.stat().st_size / 1e6,
-            "megabytes_at_most": 25,
         }
 
 
@@ -102,7 +98,7 @@ def _summarize_peak(tokens: int, threads: int) -> int:
         return partial(headwise.summarize, q, k, mask=headwise.masks.causal(), **every)
 
     timing.use_threads(threads)
-    prepared(512)()  # loading the kernels and starting the threads is no part of it
+    prepared(512)()  # loading the kernels and starting the threads are not counted
     return processes.peak_growth(prepared(tokens))
 
 

@@ -1,4 +1,4 @@
-"""Compiling, importing, and the cost of a call that has next to nothing to compute."""
+"""Compiling, importing, and the fixed overhead of a call."""
 
 import statistics
 import tempfile
@@ -27,8 +27,8 @@ def _first_call_ever(kernel: str) -> Record:
     with tempfile.TemporaryDirectory() as empty:
         process = processes.start(first_calls.first_call, kernel, NUMBA_CACHE_DIR=empty)
         seconds = processes.result(process)
-    inputs = f"First {kernel} call ever, compiling included"
-    return {"inputs": inputs, "value": seconds, "unit": "s", "at_most": 20}
+    inputs = f"First {kernel} call, compilation included"
+    return {"inputs": inputs, "value": seconds, "unit": "s"}
 
 
 def _new_process(plan: Plan) -> Record:
@@ -37,13 +37,13 @@ def _new_process(plan: Plan) -> Record:
         for _ in range(1 + plan.pairs)
     )
     inputs = "A new process, from import to first result, NumPy only"
-    return {"inputs": inputs, "value": statistics.median(samples), "unit": "s", "at_most": 1.5}
+    return {"inputs": inputs, "value": statistics.median(samples), "unit": "s"}
 
 
 def _new_calls() -> Record:
     count = processes.result(processes.start(first_calls.compilations_for_new_calls))
     inputs = "Compiling for a new shape, stride, mask or option"
-    return {"inputs": inputs, "value": count, "unit": "kernels", "at_most": 0}
+    return {"inputs": inputs, "value": count, "unit": "kernels"}
 
 
 def _tiny_call(plan: Plan) -> Record:
@@ -51,5 +51,5 @@ def _tiny_call(plan: Plan) -> Record:
     ours, theirs = work.call(headwise.attention), work.call(scaled_dot_product_attention)
     times = timing.compare(ours, theirs, plan.pairs)
     inputs = "A tiny call, (1, 4, 2, 8), without gradients"
-    cost = {"value": 1 / times["ratio"], "unit": "times SDPA's", "at_most": 3}
+    cost = {"value": 1 / times["ratio"], "unit": "times SDPA's time"}
     return {"inputs": inputs, **cost, **times}

@@ -11,12 +11,17 @@ LONGEST = 8191, 16384
 HEAD_SIZES = 16, 17, 24, 31, 32, 40, 48, 63, 64, 65, 80, 96, 127, 128, 129, 160, 192, 255, 256
 QUERIES = 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 32
 
-TITLES = {
-    "lengths": "Tokens, no mask, head size 64",
-    "causal-lengths": "Tokens, causal, head size 64",
-    "head-sizes": "Head size, 8 heads of 1,024 tokens",
-    "queries": "Queries, 8 heads of size 128, against 8,192 cached keys",
-    "grouped-queries": "Queries, 32 heads on 8 of size 128, against 8,192 cached keys",
+PANELS = {  # the swept size: what stays fixed
+    "Sequence length": "Head size 64; 8 heads, 2 above 2,048 tokens",
+    "Head size": "8 heads, 1,024 tokens",
+    "Query count": "8,192 cached keys, head size 128",
+}
+SERIES = {  # row: its panel and its label
+    "lengths": ("Sequence length", "no mask"),
+    "causal-lengths": ("Sequence length", "causal"),
+    "head-sizes": ("Head size", "no mask"),
+    "queries": ("Query count", "8 heads"),
+    "grouped-queries": ("Query count", "GQA, 32 query and 8 KV heads"),
 }
 
 

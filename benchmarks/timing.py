@@ -43,7 +43,7 @@ def compare(ours: Call, theirs: Call, pairs: int, *, two_pools: bool = False) ->
 
 
 def alternate(ours: Call, theirs: Call, pairs: int, *, two_pools: bool = False) -> Record:
-    """Time two warm calls in turn. With `two_pools`, each waits for the other's threads to rest."""
+    """Time two warm calls in turn. With `two_pools`, each waits for the other's threads to idle."""
 
     def sample(call: Call) -> float:
         if two_pools:
@@ -75,10 +75,10 @@ def seconds_per_call(call: Call) -> float:
     return elapsed / calls
 
 
-def _wait_for_idle_threads(nap: float = 0.005, most_naps: int = 100) -> None:
-    """Idle workers spin for a while, on the very cores that the other side is about to use."""
-    for _ in range(most_naps):
+def _wait_for_idle_threads(pause: float = 0.005, max_waits: int = 100) -> None:
+    """Idle workers spin for a while, on the cores that the other side is about to use."""
+    for _ in range(max_waits):
         before = time.process_time()
-        time.sleep(nap)
-        if time.process_time() - before < nap / 10:
+        time.sleep(pause)
+        if time.process_time() - before < pause / 10:
             return

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def importable_and_quick(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr("benchmarks.timing.SAMPLE_SECONDS", 1e-9)
     monkeypatch.setattr("benchmarks.timing.use_threads", lambda count: None)  # it would outlast us
-    monkeypatch.setattr("benchmarks.chart.draw", lambda section: "<svg/>")  # has its own test
+    monkeypatch.setattr("benchmarks.chart.draw", lambda sections: {})  # has its own test
 
 
 def run(folder, *arguments):
@@ -33,20 +34,23 @@ def saved(folder, section):
     return {(r["row"], r["variant"]): r for r in results["sections"][section]["records"]}
 
 
-def between_markers(folder, name):
-    page = (folder / "performance.md").read_text(encoding="utf-8")
-    return re.search(f"<!-- {name} -->(.*)<!-- /{name} -->", page, re.DOTALL)[1]
+def page(folder):
+    return (folder / "performance.md").read_text(encoding="utf-8")
+
+
+def between_markers(text, name):
+    return re.search(f"<!-- {name} -->(.*)<!-- /{name} -->", text, re.DOTALL)[1]
 
 
 def timed(row, ratio, **more):
     times = {"lowest": ratio, "highest": ratio, "our_seconds": 1e-3, "their_seconds": ratio * 1e-3}
-    return {"row": row, "variant": "", "inputs": "", "target": 2, "ratio": ratio, **times, **more}
+    return {"row": row, "variant": "", "inputs": "", "ratio": ratio, **times, **more}
 
 
-def section(*records):
+def section(*records, **setting):
     from benchmarks import jobs, results
 
-    return {"setting": results.setting(jobs.Plan()), "records": list(records)}
+    return {"setting": results.setting(jobs.Plan()) | setting, "records": list(records)}
 
 
 def test_every_kernel_row_agrees_with_sdpa_and_reaches_the_page(tmp_path):
@@ -54,9 +58,9 @@ def test_every_kernel_row_agrees_with_sdpa_and_reaches_the_page(tmp_path):
     result = run(tmp_path, "--only", "kernels,drop-in")
     assert result.exit_code == 0, result.output
     assert len(saved(tmp_path, "kernels")) == 14
-    fused, unfused = between_markers(tmp_path, "kernels").split("† Here")
-    assert "| window |" in fused and "†" not in fused
-    assert "| narrow-values † |" in unfused and "| train-dropout † |" in unfused
+    table = between_markers(page(tmp_path), "kernels")
+    assert "| window |" in table
+    assert re.findall(r"(\S+) †", table) == ["narrow-values", "train-dropout"]
     assert (ROOT / "docs/performance.md").read_bytes() == before
 
 
@@ -66,7 +70,7 @@ def test_a_neighbouring_size_is_compared_within_its_own_run(tmp_path):
     record = saved(tmp_path, "neighbours")["bert", ""]
     assert record["inputs"] == "8, 12, 7, 7, 64"
     change = record["ratio"] / record["own_ratio"] - 1
-    assert f"| {change:+.0%}, " in between_markers(tmp_path, "neighbours")
+    assert f"{change:+.0%}" in result.stdout
 
 
 def test_runs_are_merged_unless_their_settings_differ(tmp_path):
@@ -84,11 +88,15 @@ def test_runs_are_merged_unless_their_settings_differ(tmp_path):
     [("ort", "onnxruntime"), ("ort-gqa", "onnxruntime"), ("openvino", "openvino")],
 )
 def test_a_peer_agrees_or_gives_its_reason(tmp_path, peer, package):
+    from benchmarks import report
+
     result = run(tmp_path, "--only", "peers", "--peers", peer, "--rows", "window,decode,train")
     assert result.exit_code == 0, result.output
     records = saved(tmp_path, "peers")
     assert ("ratio" in records["window", peer]) == bool(find_spec(package))
-    assert records["train", peer]["reason"] in between_markers(tmp_path, "peers")
+    assert records["train", peer]["reason"] in report.section(
+        {"peers": section(*records.values())}, "peers"
+    )
 
 
 def test_a_wrong_result_is_never_timed_and_loses_no_other_row(tmp_path, monkeypatch):
@@ -122,26 +130,52 @@ def test_only_visible_scores_count_as_operations():
     assert causal.operations() == 2 * 3 * (1 + 2 + 3 + 4) * 4 * 8
 
 
-def test_losses_are_shown_and_every_table_has_its_markers():
+def test_losses_are_shown():
     from benchmarks import report
 
     ratios = {1: 0.5, 2: 0.9, 4: 1.2, 8: 0.8}
     sweep = section(*(timed("lengths", ratio, at=at) for at, ratio in ratios.items()))
-    tables = report.tables({"kernels": section(timed("bert", 0.75)), "sweep": sweep})
-    assert "**0.75**" in tables["kernels"] and "2, missed" in tables["kernels"]
-    assert re.findall(r": (.*) \(at worst (.*?):", tables["sweep"]) == [
-        ("1 to 2", "0.50"),
-        ("8", "0.80"),
-    ]
-    page = report.page(tables)
-    assert all(f"<!-- {name} -->\n{text}\n" in page for name, text in tables.items())
+    peers = section(timed("bert", 3, variant="flex"), timed("bert", 0.9, variant="ort"))
+    text = report.page({"kernels": section(timed("bert", 0.75)), "peers": peers, "sweep": sweep})
+    assert "| **0.75** |  | **0.90** `ort` |" in between_markers(text, "kernels")
+    assert "lengths 1 to 2, 8 (no mask). The worst ratio is **0.50**" in between_markers(
+        text, "sweep"
+    )
 
 
-def test_the_chart_names_its_rows(monkeypatch):
+def test_each_figure_is_attributed_to_its_own_cpu():
+    from benchmarks import report
+
+    text = report.page(
+        {
+            "kernels": section(timed("bert", 2), cpu="First"),
+            "peers": section(timed("bert", 3, variant="flex"), cpu="Second"),
+            "models": section(timed("minilm", 2, tokens=4), cpu="Third"),
+        }
+    )
+    kernels, models = between_markers(text, "kernels"), between_markers(text, "models")
+    assert "vs SDPA: First" in kernels and "vs other peers: Second" in kernels
+    assert "| 4,000 tokens/s | 2,000 tokens/s |" in models
+    assert "Third" in models and "First" not in models and "Third" not in kernels
+
+
+def test_the_page_matches_the_saved_figures_and_every_section_prints(tmp_path):
+    from benchmarks.sections import SECTIONS
+
+    shutil.copy(ROOT / "docs/performance.json", tmp_path)
+    result = run(tmp_path, "--redraw")
+    assert result.exit_code == 0, result.output
+    assert page(tmp_path) == page(ROOT / "docs")
+    assert set(SECTIONS) <= {line.strip() for line in result.stdout.splitlines()}
+
+
+def test_the_charts_name_their_rows(monkeypatch):
     pytest.importorskip("matplotlib")
-    results = section(timed("bert", 0.75), timed("narrow-values", 4.0))
+    kernels = section(timed("bert", 0.75), timed("narrow-values", 4.0))
+    sweep = section(timed("causal-lengths", 0.5, at=1), timed("causal-lengths", 2, at=64))
     from benchmarks import chart
 
     monkeypatch.undo()
-    svg = chart.draw(results)
-    assert all(text in svg for text in ("bert", "0.75", "narrow-values †", "4.00"))
+    charts = chart.draw({"kernels": kernels, "sweep": sweep})
+    assert all(text in charts["speed.svg"] for text in ("bert", "0.75", "narrow-values †", "4.00"))
+    assert "causal" in charts["sweep.svg"]

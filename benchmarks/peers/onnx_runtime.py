@@ -30,7 +30,7 @@ def attention(work: Workload) -> Call:
 def multi_head(work: Workload) -> Call:
     row = _float32_inference(work).row
     if row.group > 1:
-        raise CannotRun("no grouped keys")
+        raise CannotRun("no GQA")
     padded = row.pattern == "padded"
     lengths = torch.from_numpy(work.lengths).int() if padded else None
     inputs = [*map(headwise.merge_heads, (work.q, work.k, work.v)), None, lengths]
@@ -43,7 +43,7 @@ def group_query(work: Workload) -> Call:
     """The newest keys go into a cache that the operator shares, as in ONNX Runtime's generation."""
     row = _float32_inference(work).row
     if row.d_v != row.size:
-        raise CannotRun("one head size for keys and values")
+        raise CannotRun("needs d_v = d_k")
     bias = None if row.pattern == "window" else _full_rows(work)
     new = [headwise.merge_heads(x[:, :, -row.n_q :]) for x in (work.q, work.k, work.v)]
     cache = [x.clone(memory_format=torch.contiguous_format) for x in (work.k, work.v)]

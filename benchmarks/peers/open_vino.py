@@ -26,14 +26,14 @@ def attention(work: Workload) -> Call:
         raise CannotRun("needs a CPU with bfloat16 instructions")
     element = getattr(openvino.Type, precision)
 
-    if row.decodes:  # with its groups folded, so that no key is repeated
+    if row.decodes:  # GQA groups fold into the query axis, so that no KV head is repeated
         inputs = [work.q.reshape(row.batch, row.kv_heads, -1, row.size), work.k, work.v]
     else:
         inputs = [x.transpose(1, 2) for x in (work.q, work.k, work.v)]
     if work.additive is not None:
         inputs.append(work.additive)
 
-    def turned(node: Any) -> Any:
+    def transposed(node: Any) -> Any:
         return node if row.decodes else ops.transpose(node, SWAP_HEADS_AND_TOKENS)
 
     def shared(x: Tensor) -> Any:
@@ -41,7 +41,7 @@ def attention(work: Workload) -> Call:
 
     slots = [ops.parameter(list(x.shape), element) for x in inputs]
     node = ops.scaled_dot_product_attention(
-        *map(turned, slots[:3]), *slots[3:], causal=row.pattern == "causal"
+        *map(transposed, slots[:3]), *slots[3:], causal=row.pattern == "causal"
     )
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
@@ -49,7 +49,7 @@ def attention(work: Workload) -> Call:
         "INFERENCE_PRECISION_HINT": precision,
         "ENABLE_CPU_PINNING": False,  # it would pin the thread that the other side runs on too
     }
-    model = core.compile_model(openvino.Model([turned(node)], slots), "CPU", settings)
+    model = core.compile_model(openvino.Model([transposed(node)], slots), "CPU", settings)
     request = model.create_infer_request()
     out = work.q.new_empty(*inputs[0].shape[:-1], row.d_v)
     request.set_input_tensors(dict(enumerate(map(shared, inputs))))

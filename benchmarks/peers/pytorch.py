@@ -1,4 +1,4 @@
-"""PyTorch's own kernels: SDPA, SDPA with folded groups, and compiled FlexAttention."""
+"""PyTorch: SDPA, SDPA with GQA groups folded into the query axis, and compiled FlexAttention."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,7 @@ def folded_sdpa(work: Workload) -> Call:
     """Each group of query heads becomes more queries of one head, so keys are read once."""
     row = work.row
     if row.group == 1:
-        raise CannotRun("no groups to fold")
+        raise CannotRun("only for GQA")
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         folded = q.reshape(row.batch, row.kv_heads, -1, row.size)

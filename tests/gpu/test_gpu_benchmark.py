@@ -1,4 +1,4 @@
-"""The GPU benchmark command, rehearsed in the interpreter."""
+"""The GPU benchmark command, as a dry run in the interpreter."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import headwise
 from headwise.backends.triton.device import INTERPRETED
 
-rehearsal = pytest.mark.skipif(not INTERPRETED, reason="on a GPU it would run at full size")
+dry_run = pytest.mark.skipif(not INTERPRETED, reason="on a GPU it would run at full size")
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def run(monkeypatch, tmp_path):
     return lambda *options: CliRunner().invoke(app, ["--out", str(tmp_path / "gpu.json"), *options])
 
 
-@rehearsal
+@dry_run
 def test_it_checks_and_compares_but_reports_no_time(kernel_device, run, tmp_path):
     result = run()
     assert result.exit_code == 0, result.output
@@ -32,7 +32,7 @@ def test_it_checks_and_compares_but_reports_no_time(kernel_device, run, tmp_path
     assert not any("ratio" in row for row in rows)
 
 
-@rehearsal
+@dry_run
 def test_a_wrong_result_fails_it_and_late_rows_are_named(run, monkeypatch):
     monkeypatch.setattr(headwise, "attention", lambda q, k, v, **_: (q, q[..., 0]))
     result = run("--minutes", "0")
