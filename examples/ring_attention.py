@@ -1,8 +1,8 @@
-"""Train one causal attention layer on a sequence that is spread over several processes.
+"""Train one causal attention layer on a sequence that is sharded across several processes.
 
     torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/ring_attention.py
 
-With --gpu, each rank takes a GPU and the ranks talk over NCCL.
+With --gpu, each rank takes a GPU and the ranks communicate over NCCL.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def main() -> None:
     optimizer = torch.optim.Adam(layers.parameters(), lr=0.01)
     slopes = 0.5 ** torch.arange(HEADS, device=device)
 
-    # Only the ids are ever whole. Everything wider exists for this rank's tokens alone.
+    # Only the token ids are replicated. Activations exist for this rank's shard alone.
     ids, targets = (shard(x, 1, zigzag=True).to(device) for x in (text[:, :-1], text[:, 1:]))
     for step in range(STEPS):
         q, k, v = (headwise.split_heads(x, HEADS) for x in qkv(embed(ids)).chunk(3, -1))
@@ -55,8 +55,8 @@ def main() -> None:
         optimizer.zero_grad()
         loss.backward()
         total = loss.detach()
-        for share in total, *(weight.grad for weight in layers.parameters()):
-            dist.all_reduce(share)  # each rank has the part that its own tokens give
+        for tensor in total, *(weight.grad for weight in layers.parameters()):
+            dist.all_reduce(tensor)  # each rank has only its own tokens' contribution
         optimizer.step()
         if dist.get_rank() == 0:
             print(f"step {step}: loss {total:.4f}")

@@ -40,7 +40,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "architectures.md"
 RESULTS_HEADING = "## Results"
 MAX_BYTES, MAX_CPU_SECONDS, MAX_WALL_SECONDS = 10 * 2**30, 30, 300
 TOLERANCE = 1e-4
-# These carry the state at left padding on to real tokens. There a query sees no key, and eager
+# These carry recurrent state from left padding into real tokens. On a fully masked query, eager
 # attention averages every value, future ones too, where SDPA and headwise give 0.
 READS_PADDING = ("recurrent_gemma",)
 
