@@ -191,7 +191,7 @@ def _compare(
         return proceed(*qkv, **options)
 
     try:
-        with accelerated(model), hooks.intercept(model.modules(), note):
+        with accelerated(model), hooks.register(model.modules(), note):
             actual = run()
     except Exception as error:
         if isinstance(error, NotImplementedError) and "headwise does not implement" in str(error):

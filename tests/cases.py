@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import headwise
 from headwise import masks, reference
 from headwise.core import problem
+from headwise.core.options import Options
 
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 # Both sides of the lane counts, the key blocks and the query blocks.
@@ -123,7 +124,7 @@ def cases(draw, dtypes=FLOATS, lengths=LENGTHS, query_lengths=None, head_sizes=H
 
 def textbook(q, k, v, dtype=None, **options):
     """The reference's steps: in float64, or the plain computation in `dtype`."""
-    return reference.attention(problem.build(q, k, v, problem.Options(**options)), dtype)
+    return reference.attention(problem.build(q, k, v, Options(**options)), dtype)
 
 
 def assert_accurate(name, got, exact, plain, factor=2, dtype=None, magnitude=0.0):

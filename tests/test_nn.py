@@ -54,7 +54,7 @@ def test_its_heads_can_be_intercepted():
         return 0 * proceed(q, k, v, **options)
 
     layer = MultiHeadAttention(8, 2)
-    with hooks.intercept([layer], silence):
+    with hooks.register([layer], silence):
         assert_close(layer(torch.randn(3, 8)), layer.o_proj.bias.expand(3, 8))
 
 

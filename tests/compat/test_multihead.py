@@ -38,7 +38,7 @@ def watching(model, calls):
         calls.append((q.shape, options))
         return proceed(q, k, v, **options)
 
-    return hooks.intercept(model.modules(), record)
+    return hooks.register(model.modules(), record)
 
 
 def encoder(attention=None):

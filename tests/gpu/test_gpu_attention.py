@@ -14,6 +14,7 @@ from headwise.backends import triton as backend
 from headwise.backends.triton import device, tiles
 from headwise.core import dropout, problem
 from headwise.core.arrays import Space
+from headwise.core.options import Options
 
 TYPES = (torch.float32, torch.float16) + (() if device.INTERPRETED else (torch.bfloat16,))
 EXAMPLES = int(os.environ.get("HEADWISE_GPU_EXAMPLES", 20))
@@ -43,7 +44,7 @@ def column(*values):
 
 def lowered(q, k, v, on, **options):
     q, k, v = (x.to(on) for x in (q, k, v))
-    return problem.build(q, k, v, problem.Options(**moved(options, on)), Space(q.device))
+    return problem.build(q, k, v, Options(**moved(options, on)), Space(q.device))
 
 
 def is_affordable(case):

@@ -17,6 +17,7 @@ from headwise.backends import triton as backend
 from headwise.backends.triton import device
 from headwise.core import problem
 from headwise.core.arrays import Space
+from headwise.core.options import Options
 
 pytestmark = pytest.mark.skipif(device.INTERPRETED, reason="the interpreter compiles nothing")
 
@@ -56,7 +57,7 @@ def use_every_kernel(size, dtype):
     q, k, options = heads(8, 1, size, dtype), heads(2, N, size, dtype), every_option(1, dtype)
     headwise.attention(q, k, k, backend="triton", **options)
     space = Space(q.device)
-    backend.weights(problem.build(q, k, k, problem.Options(**options), space), space.arange(1))
+    backend.weights(problem.build(q, k, k, Options(**options), space), space.arange(1))
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(80, torch.float16), (90, torch.bfloat16)])

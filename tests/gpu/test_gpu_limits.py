@@ -12,6 +12,7 @@ from headwise.backends import triton as backend
 from headwise.backends.triton import device, tiles
 from headwise.core import problem, summary
 from headwise.core.arrays import Space
+from headwise.core.options import Options
 
 
 def attend(x):
@@ -76,7 +77,7 @@ def test_no_call_reads_a_value_from_the_device(monkeypatch):
     q, space = torch.empty(2, 1, 600, 8, device="meta"), Space(torch.device("meta"))
     numbers = space.arange(600).expand(2, -1)
     mask = masks.causal() & masks.padding(numbers) & masks.documents(numbers)
-    options = problem.Options(
+    options = Options(
         mask | masks.packed(numbers[0, :3]) | masks.lengths(numbers[:, 0]),
         numbers[:, 0],
         q.new_empty(600, 600),

@@ -9,6 +9,7 @@ from headwise.backends.triton import operands, runs
 from headwise.backends.triton.tiles import Tiles
 from headwise.core import problem
 from headwise.core.arrays import Space
+from headwise.core.options import Options
 
 TILE, N = 16, 120
 EMPTY, EDGE, FULL = 0, 1, 2
@@ -25,7 +26,7 @@ MASKS = {
 
 def planned_kinds(mask, n_q, n_k, by_keys, device):
     q, k = (torch.zeros(2, n, 1, device=device) for n in (n_q, n_k))
-    call = problem.build(q, k, k, problem.Options(mask), Space(q.device))
+    call = problem.build(q, k, k, Options(mask), Space(q.device))
     plan = runs.make_plan(call, operands.describe(call), Tiles(TILE, TILE, 4, 1), by_keys=by_keys)
     [listings] = plan.data.flatten(0, -3).tolist()  # one plan serves both heads
     kinds = np.zeros((len(listings), -(-(n_q if by_keys else n_k) // TILE)), int)

@@ -74,7 +74,7 @@ def attention(
     else:
         apply = ops.Transformable.apply
         if tracing.is_compiling():
-            from headwise.autograd.opaque import apply  # type: ignore[assignment]
+            from headwise.autograd.opaque import apply
         out, lse, _ = apply(*schema.spread(schema.flatten(q, k, v, options, backend)))
     return out.to(q.dtype), lse
 

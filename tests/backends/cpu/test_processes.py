@@ -6,8 +6,11 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
+import grimp
 import pytest
 
 import headwise
@@ -21,7 +24,11 @@ def check():
     assert abs(headwise.attention(x, x, x) - exact).max() < 1e-5
 """
 # The smallest kernel, for tests that need an empty cache.
-LOAD = "from headwise.cpu import store; assert disk_cache.kernel('merge', False).address"
+LOAD = """
+import numpy as np
+from headwise.backends.cpu.jit import disk_cache
+assert disk_cache.load("combine", np.ones(1, np.float32)).address
+"""
 
 
 def start(*code, **variables):
@@ -105,15 +112,30 @@ def test_a_cache_that_cannot_be_written(tmp_path):
     assert "NUMBA_CACHE_DIR" in run(LOAD, NUMBA_CACHE_DIR=tmp_path / "file")[1]
 
 
-def test_the_install_is_never_written_to_and_an_edit_recompiles(tmp_path):
+@pytest.mark.parametrize("edited", ["backends/cpu/jit/simd.py", "core/dropout.py"])
+def test_the_install_is_never_written_to_and_an_edit_recompiles(tmp_path, edited):
     install = shutil.copytree(Path(headwise.__file__).parent, tmp_path / "site" / "headwise")
     variables = {"NUMBA_CACHE_DIR": tmp_path, "PYTHONDONTWRITEBYTECODE": 1}
     files = set(install.rglob("*"))
     run(LOAD, PYTHONPATH=install.parent, **variables)
-    with (install / "cpu" / "kernels" / "simd.py").open("a") as source:
+    with (install / edited).open("a") as source:
         source.write("# edited\n")
     assert "compiling" in run(LOAD, PYTHONPATH=install.parent, **variables)[1]
     assert set(install.rglob("*")) == files
+
+
+def test_the_cache_key_covers_all_that_the_compiler_and_the_kernels_import():
+    graph, package = grimp.build_graph("headwise", cache_dir=None), "headwise.backends.cpu"
+    roots = {f"{package}.jit.compiler", *graph.find_children(f"{package}.kernels")}
+    modules = roots.union(*map(graph.find_upstream_modules, roots))
+    assert {Path(find_spec(name).origin) for name in modules} <= disk_cache.sources()
+
+
+def test_the_cache_key_has_numbas_version(monkeypatch):
+    fingerprint, version = disk_cache._fingerprint.__wrapped__, metadata.version
+    before = fingerprint()
+    monkeypatch.setattr(metadata, "version", lambda name: version(name) + "1" * (name == "numba"))
+    assert fingerprint() != before
 
 
 def test_a_cpu_without_avx_or_float16_instructions():

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 import headwise
 from headwise import masks, reference
 from headwise.core import problem
+from headwise.core.options import Options
 
 
 def dense_statistics(q, k, dtype, rows, grid, targets, options):
     """Every statistic, from the reference's weights."""
     w = textbook(q, k, k, dtype, **options).weights[..., rows, :].double()
-    call = problem.build(q, k, k, problem.Options(**options))
+    call = problem.build(q, k, k, Options(**options))
     n_q, n_k = call.sizes.n_q, call.sizes.n_k
     cells = (..., (rows * grid[0] // n_q)[:, None], np.arange(n_k) * grid[1] // n_k)
     grid_sum, grid_max = np.zeros((2, *w.shape[:-2], *grid))

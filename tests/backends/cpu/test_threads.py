@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 import headwise
 from headwise import masks
 from headwise.backends.cpu import isa, schedule, threads
-from headwise.core.problem import Sizes
+from headwise.core.sizes import Sizes
 
 
 def plan_for(monkeypatch, n_threads):
     """Cut jobs as for that many threads, and run them on those that there are."""
     run, real = threads.run, threads.available()
     monkeypatch.setattr(threads, "worth", lambda work: n_threads)
-    monkeypatch.setattr(threads, "run", lambda kernel, record, n: run(kernel, record, min(n, real)))
+    monkeypatch.setattr(threads, "run", lambda kernel, args, n: run(kernel, args, min(n, real)))
 
 
 def sample(n_q, n_k):
@@ -67,7 +67,7 @@ def test_gradients_have_the_same_bits_on_every_run():
 
 def test_one_head_has_a_job_for_every_thread():
     sizes = Sizes((), 1, 1, 8192, 8192, 64, 64)
-    assert schedule.plan_forward(sizes, isa.current(), 4, 64).jobs >= 64
+    assert schedule.plan_forward(sizes, isa.current(), 4, 64).n_jobs >= 64
     assert schedule.plan_backward(sizes, 1, isa.current(), 4, 64).parts == 64
 
 

@@ -94,7 +94,7 @@ def kernel_calls(model):
         calls.append((module, options))
         return proceed(q, k, v, **options)
 
-    with hooks.intercept(model.modules(), note):
+    with hooks.register(model.modules(), note):
         yield calls
 
 

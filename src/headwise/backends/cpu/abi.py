@@ -26,17 +26,14 @@ class Struct(ctypes.Structure):
         def __add__(self, index: int) -> Self: ...
 
 
+_C_TYPES: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_double}
 _Type = TypeVar("_Type", bound=type[Struct])
 
 
 def struct(cls: _Type) -> _Type:
     """Make the class's own annotations its fields."""
-    inherited, numbers = (
-        get_type_hints(cls.__mro__[1]),
-        {int: ctypes.c_int64, float: ctypes.c_double},
-    )
-    fields = get_type_hints(cls).items()
-    cls._fields_ = [(name, numbers.get(x, x)) for name, x in fields if name not in inherited]
+    fields, inherited = get_type_hints(cls).items(), get_type_hints(cls.__mro__[1])
+    cls._fields_ = [(name, _C_TYPES.get(x, x)) for name, x in fields if name not in inherited]
     return cls
 
 

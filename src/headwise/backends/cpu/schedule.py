@@ -21,7 +21,7 @@ class ForwardPlan(NamedTuple):
     key_block: int
     splits: int
     split_keys: int
-    count: int
+    n_jobs: int
 
 
 class PartsPlan(NamedTuple):
