@@ -97,8 +97,8 @@ def test_a_boolean_array_is_read_afresh_on_every_call():
     ("make", "message"),
     [
         (lambda: masks.causal() and masks.causal(), "& and |"),
-        (lambda: masks.window(-1, 0), "give None"),
-        (lambda: masks.window(1.5, 0), "whole number"),
+        (lambda: masks.window(-1, 0), "None means unbounded"),
+        (lambda: masks.window(1.5, 0), "integer"),
         (lambda: masks.causal().to_array(10**6, 10**6), "over the limit"),
         (lambda: masks.causal().to_array(2, 2, max_bytes=None), "max_bytes must be a number"),
         (lambda: masks.documents([[0, 0, 1], [0, 1]]), "masks.documents differ in length"),

@@ -155,9 +155,9 @@ def test_the_example_learns_its_task(capsys):
     assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 95
 
 
-def test_calls_in_torchs_style_are_told_the_mend():
+def test_calls_in_torchs_style_are_told_the_fix():
     layer, x = MultiHeadAttention(8, 2), torch.ones(2, 3, 8)
-    with pytest.raises(TypeError, match="give a mask by name"):
+    with pytest.raises(TypeError, match="mask by keyword"):
         layer(x, masks.causal())
     with pytest.raises(TypeError, match=r"no is_causal; use mask=masks\.causal"):
         layer(x, is_causal=True)

@@ -127,7 +127,7 @@ class KVCache:
         return self.__copy__()
 
     def __getstate__(self) -> dict[str, Contents]:
-        """Without unused capacity or its layer: the first layer to use a loaded cache takes it over."""
+        """Without unused capacity or its layer. The first layer to use it after loading owns it."""
         return {"_contents": self.__copy__()._contents._replace(layer=None)}
 
 

@@ -173,7 +173,7 @@ class Space(NamedTuple):
         if is_tensor(x) and x.device.type != "cpu" and x.device != self.device:
             raise ValueError(
                 f"{name} is on {x.device} but q is on {self.device or 'cpu'}; "
-                "move them to one device"
+                "they must be on the same device"
             )
         if self.device is None:
             return to_numpy(x)

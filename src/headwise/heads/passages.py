@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headwise import backends
 from headwise.core.arrays import to_numpy
 from headwise.heads.layers import Layers, title
 from headwise.heads.prompts import Answer
@@ -36,9 +37,8 @@ def rank(model: Any, layers: Layers, answer: Answer) -> list[Passage]:
     if not reading:
         raise ValueError("none of the chosen layers reads the text; choose a cross-attention layer")
     names = [f"{title(layer)}.{head}" for layer in reading for head in range(layer.heads)]
-    received = np.concatenate(
-        [to_numpy(layer._kept.summarize(answer.rows).received[0]) for layer in reading]
-    ) / len(answer.rows)  # (heads, n_k)
+    summaries = (backends.summarize(layer._kept.problem, rows=answer.rows) for layer in reading)
+    received = np.concatenate([to_numpy(x.received[0]) for x in summaries]) / len(answer.rows)
     votes = np.ones(len(names))
     if not cross:
         # Most heads of a decoder look at the latest tokens, or rest on the first, whatever the
