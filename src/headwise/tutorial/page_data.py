@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from headwise.core.rope import Rope
 from headwise.tutorial.steps import costs, formulas
-from headwise.tutorial.steps.layer_inputs import Rotation
 from headwise.tutorial.steps.record import Record
 from headwise.viewer import page
 
@@ -54,12 +54,16 @@ def draw(record: Record) -> str:
             }
         )
 
-    partner = None
-    for change in setting.adjustments:
-        if isinstance(change.q, Rotation):
-            hold("cos", change.q.cos, ("n_q", "d_k"))
-            hold("sin", change.q.sin, ("n_q", "d_k"))
-            partner = change.q.partner.tolist()
+    partner = np.arange(p.d_head)
+    for rope in (change.q for change in setting.adjustments if isinstance(change.q, Rope)):
+        # The page writes RoPE per feature: x * cos + x[partner] * sin.
+        first, second = rope.pairs
+        cos, sin = np.ones((setting.x.n, p.d_head)), np.zeros((setting.x.n, p.d_head))
+        cos[:, first] = cos[:, second] = rope.cos
+        sin[:, first], sin[:, second] = -rope.sin, rope.sin
+        partner[first], partner[second] = partner[second].copy(), partner[first].copy()
+        hold("cos", cos, ("n_q", "d_k"))
+        hold("sin", sin, ("n_q", "d_k"))
 
     notes = [*setting.notes, *["The first batch entry is drawn."] * bool(setting.lead)]
     if any(np.shape(array["held"]) != array["shape"] for array in arrays.values()):
@@ -83,7 +87,7 @@ def draw(record: Record) -> str:
             "softcap": call.softcap,
             "dropout": call.dropout,
             "sinks": call.sinks is not None,
-            "partner": partner,
+            "partner": partner.tolist(),
         },
         "queries": setting.x.labels[:MAX_TOKENS],
         "keys": setting.source.labels[:MAX_TOKENS],

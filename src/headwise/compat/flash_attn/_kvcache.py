@@ -11,6 +11,7 @@ from headwise.compat.flash_attn._conventions import BATCHED, Result, Settings, a
 from headwise.compat.flash_attn._pages import Pages, on_host
 from headwise.core import arrays, problem
 from headwise.core.errors import ShapeError
+from headwise.core.rope import Rope
 
 
 @torch.compiler.disable  # it reads lengths and page tables, to refuse bad ones
@@ -130,7 +131,7 @@ def _per_sequence(name: str, values: Any, batch: int) -> np.ndarray:
 def _rotate(
     x: Tensor, positions: np.ndarray, cos: Tensor, sin: Tensor, interleaved: bool
 ) -> Tensor:
-    """Turn pairs among x's first features. `positions` is (batch, tokens)."""
+    """RoPE at `positions`, (batch, tokens), from flash-attn's tables."""
     check_layout(("positions", "rotary size / 2"), rotary_cos=cos, rotary_sin=sin)
     half, n_positions = cos.shape[1], positions.max(initial=-1) + 1
     if cos.shape != sin.shape or 2 * half > x.shape[-1] or len(cos) < n_positions:
@@ -140,12 +141,7 @@ def _rotate(
         )
     index, wide = arrays.like(positions, cos), arrays.accumulation_type(x)
     cos, sin = (table[index][:, :, None].to(wide) for table in (cos, sin))  # (b, n, 1, half)
-    first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
-    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
-    turned = x.clone()
-    turned[..., first] = x[..., first] * cos - x[..., second] * sin
-    turned[..., second] = x[..., first] * sin + x[..., second] * cos
-    return turned
+    return Rope(cos, sin, interleaved)(x)
 
 
 def _attend_together(

@@ -13,10 +13,11 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from headwise.core.arrays import is_tensor, to_numpy
+from headwise.core.rope import Rope
 from headwise.heads.recorder import evaluating
 from headwise.hooks import intercept
 from headwise.layer import Projections, merge_heads, project, split_heads
-from headwise.tutorial.steps.layer_inputs import Adjustment, Rotation
+from headwise.tutorial.steps.layer_inputs import Adjustment
 from headwise.tutorial.steps.record import MODEL_TOLERANCE
 
 _SEPARATE = {
@@ -186,28 +187,20 @@ def _adjustments(seen: _Observer, shape: tuple[int, ...]) -> Iterator[tuple[Adju
     normed: tuple[Adjustment, ...] = ()
     if all(getattr(getattr(norm, "weight", None), "shape", None) == shape[-1:] for norm in norms):
         normed = (Adjustment("normed", *map(_applying, norms)),)
-    # A lone token is turned by an angle of 0, and should still be shown its rotation.
-    for rotation in _rotations(shape, *seen.angles) if seen.angles else ():
-        yield (*normed, Adjustment("rotated", rotation, rotation))
+    # RoPE is tried first: it leaves a single token unchanged, yet should be shown for it too.
+    for rope in _rope_variants(shape, *seen.angles) if seen.angles else ():
+        yield (*normed, Adjustment("rotated", rope, rope))
     yield normed
 
 
-def _rotations(shape: tuple[int, ...], cos: np.ndarray, sin: np.ndarray) -> Iterator[Rotation]:
-    """Pairs are a head's two halves, or neighbours. Only the start of a head may be turned."""
-    n, d = shape[-2:]
-    for pairs in (cos.shape[1] // 2, cos.shape[1]) if len(cos) == n else ():
-        if not 0 < 2 * pairs <= d:
-            continue
-        each = np.arange(pairs)
-        layouts = [(each, each + pairs, each), (2 * each, 2 * each + 1, each)]
-        if pairs < cos.shape[1]:
-            layouts.append((2 * each, 2 * each + 1, 2 * each))
-        for first, second, angle in layouts:
-            turn = Rotation(np.ones((n, d)), np.zeros((n, d)), np.arange(d))
-            turn.cos[:, first] = turn.cos[:, second] = cos[:, angle]
-            turn.sin[:, first], turn.sin[:, second] = -sin[:, angle], sin[:, angle]
-            turn.partner[first], turn.partner[second] = second, first
-            yield turn
+def _rope_variants(shape: tuple[int, ...], cos: np.ndarray, sin: np.ndarray) -> Iterator[Rope]:
+    """A model's tables hold each angle twice (by halves, or interleaved) or once."""
+    (n, d), width = shape[-2:], cos.shape[1]
+    halves, alternate, once = slice(width // 2), slice(0, width - 1, 2), slice(width)
+    layouts = (halves, False), (halves, True), (alternate, True), (once, False), (once, True)
+    for angles, interleaved in layouts:
+        if len(cos) == n and 0 < 2 * cos[:, angles].shape[1] <= d:
+            yield Rope(cos[:, angles], sin[:, angles], interleaved)
 
 
 def _applying(norm: Any) -> Callable[[np.ndarray], np.ndarray]:

@@ -31,18 +31,6 @@ class Tokens(NamedTuple):
         return [*map(str, real[: self.n - self.padding]), *["<pad>"] * self.padding]
 
 
-@dataclass(frozen=True)
-class Rotation:
-    """A rotary embedding, which turns each element of a head together with a partner."""
-
-    cos: np.ndarray  # (n, d_k)
-    sin: np.ndarray  # (n, d_k), negated for the first of each pair
-    partner: np.ndarray  # (d_k,)
-
-    def __call__(self, heads: np.ndarray) -> np.ndarray:
-        return heads * self.cos + heads[..., self.partner] * self.sin
-
-
 class Adjustment(NamedTuple):
     """Something that a model does to the split queries and keys before it compares them."""
 
