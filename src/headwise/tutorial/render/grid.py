@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, starmap
 from typing import NamedTuple
 
 import numpy as np
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from headwise.tutorial.render.screen import Block, head_style, left, right, short
+from headwise.tutorial.render.screen import Block, head_style, short
 
 MAX_ROWS = 12
 SKIPPED = ".."
@@ -26,9 +26,8 @@ class Axis(NamedTuple):
     def label(self, index: int | None, width: int = 12) -> str:
         if index is None:
             return SKIPPED
-        return (
-            str(index) if self.labels is None else short(self.labels[index], max(width, self.width))
-        )
+        width = max(width, self.width)
+        return str(index) if self.labels is None else short(self.labels[index], width)
 
     def head(self, index: int | None) -> int | None:
         return None if index is None or self.head_size is None else index // self.head_size
@@ -62,9 +61,8 @@ def number_format(values: np.ndarray) -> Callable[[float], str]:
 
 def vector(values: np.ndarray, most: int = 8) -> str:
     show = number_format(values)
-    return (
-        f"[{' '.join(SKIPPED if i is None else show(values[i]) for i in pick(len(values), most))}]"
-    )
+    cells = (SKIPPED if i is None else show(values[i]) for i in pick(len(values), most))
+    return f"[{' '.join(cells)}]"
 
 
 @dataclass
@@ -106,22 +104,31 @@ class Grid:
         ]
         labels = [self.rows.label(i, label_width + 2) for i in rows]
         margin = max(map(cell_len, labels))
-        runs = _runs([self.columns.head(j) for j in columns])
+        # A Rich table has no spanning cells, which the rule over each head's columns needs.
+        heads = map(self.columns.head, columns)
+        owners = list(accumulate(heads, lambda before, head: before if head is None else head))
+        runs = [(head, list(run)) for head, run in groupby(range(len(columns)), owners.__getitem__)]
 
         def line(label: str, texts: Sequence[str], styles: Sequence[str]) -> Text:
-            made = Text(left(label, margin))
-            for number, (_, run) in enumerate(runs):
-                made.append(" " * bool(number))
-                for at in run:
-                    made.append(" " + right(texts[at], widths[at]), styles[at])
-            return made
+            padded = [
+                (" " * (1 + width - cell_len(text)) + text, style)
+                for text, width, style in zip(texts, widths, styles, strict=True)
+            ]
+            groups = (Text.assemble(*(padded[at] for at in run)) for _, run in runs)
+            return Text(set_cell_size(label, margin)) + Text(" ").join(groups)
+
+        def rule(head: int | None, run: list[int]) -> Text:
+            """Shows which head owns these columns, even without colour."""
+            span, name = sum(widths[at] + 1 for at in run) - 1, f" {self.columns.owner} {head} "
+            name = name if len(name) <= span else f"h{head}"
+            return Text(name.center(span, "-"), head_style(head or 0))
 
         lines = []
         if self.title:
             style = "bold" if self.head is None else f"bold {head_style(self.head)}"
             lines.append(Text(self.title, style))
         if self.columns.head_size:
-            lines.append(self._owners(runs, widths, margin))
+            lines.append(Text(" " * (margin + 1)) + Text("  ").join(starmap(rule, runs)))
         lines.append(line("", names, ["dim"] * len(columns)))
         for i, label, texts in zip(rows, labels, cells, strict=True):
             lines.append(line(label, texts, [self._style(i, j) for j in columns]))
@@ -129,31 +136,9 @@ class Grid:
                 lines[-1].append(f"  {self.rows.owner} {head}", head_style(head))
         return lines
 
-    def _owners(
-        self, runs: list[tuple[int | None, list[int]]], widths: list[int], margin: int
-    ) -> Text:
-        """A rule over each head's columns, so that ownership shows without colour too."""
-        made = Text(" " * margin)
-        for number, (head, run) in enumerate(runs):
-            span = sum(widths[at] + 1 for at in run) - 1
-            name = f" {self.columns.owner} {head} "
-            made.append("  " if number else " ")
-            made.append(
-                (name if len(name) <= span else f"h{head}").center(span, "-"), head_style(head or 0)
-            )
-        return made
-
     def _style(self, i: int | None, j: int | None) -> str:
         if i is None or j is None or self.values[i, j] == -np.inf:
             return "dim"
         owners = [h for h in (self.head, self.rows.head(i), self.columns.head(j)) if h is not None]
         largest = self.mark_largest and self.values[i, j] == self.values[i].max() > 0
         return " ".join([*map(head_style, owners), *["bold"] * bool(largest)])
-
-
-def _runs(heads: list[int | None]) -> list[tuple[int | None, list[int]]]:
-    """Neighbouring columns of one head. A gap joins the head before it."""
-    filled = list(heads)
-    for at in range(1, len(filled)):
-        filled[at] = filled[at - 1] if filled[at] is None else filled[at]
-    return [(head, list(run)) for head, run in groupby(range(len(filled)), filled.__getitem__)]
