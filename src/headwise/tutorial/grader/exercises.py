@@ -1,7 +1,6 @@
 """The inputs that a learner's attention is tried on, and the right answers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +15,7 @@ LARGE = 128  # inputs times this give scores whose exp overflows in float64 too
 MaskKind = Literal["none", "all", "random", "causal"]
 
 
-class Sizes(NamedTuple):
+class ExerciseSizes(NamedTuple):
     """No two are equal by default, so that a confused axis cannot go unnoticed."""
 
     batch: int = 2
@@ -28,24 +27,15 @@ class Sizes(NamedTuple):
 
 
 # Some mistakes raise an error unless two sizes agree. These let them run, and so be recognised.
-SIZES = Sizes(), Sizes(d_v=4), Sizes(n_k=5, d_v=4)
+SIZES = ExerciseSizes(), ExerciseSizes(d_v=4), ExerciseSizes(n_k=5, d_v=4)
 
 
-@dataclass(frozen=True)
-class Exercise:
-    inputs: dict[str, Any]  # q, k, v; or x, w_q, w_k, w_v, w_o, n_heads
-    mask: np.ndarray | None  # (n_q, n_k)
-    sizes: Sizes
-    mask_kind: MaskKind
-    large: bool
-
-    @property
-    def expected(self) -> np.ndarray:
-        options: dict[str, Any] = {"mask": self.mask, "backend": "reference"}
-        if "x" not in self.inputs:
-            return functional.attention(*self.inputs.values(), **options)
-        x, *weights = self.inputs.values()
-        return multi_head_attention(x, Projections(*weights), **options)
+class Exercise(NamedTuple):
+    inputs: dict[str, Any]  # such as q, k, v; or x, w_q, w_k, w_v, w_o, n_heads
+    expected: np.ndarray
+    mask: np.ndarray | None = None  # (n_q, n_k)
+    mask_kind: MaskKind = "none"
+    large: bool = False
 
 
 def agree(got: np.ndarray, wanted: np.ndarray) -> bool:
@@ -59,10 +49,10 @@ def agree(got: np.ndarray, wanted: np.ndarray) -> bool:
 def make(
     kind: str,
     rank: int,
-    sizes: Sizes,
+    sizes: ExerciseSizes,
     mask_kind: MaskKind = "none",
     large: bool = False,
-    whole_numbers: bool = False,
+    integers: bool = False,
     seed: int = 0,
 ) -> Exercise:
     """`rank` is the number of axes of q, or of x."""
@@ -70,7 +60,7 @@ def make(
     batch, heads, n_q, n_k, d_k, d_v = sizes
 
     def draw(*shape: int, spread: float = 1.0) -> np.ndarray:
-        if whole_numbers:
+        if integers:
             return rng.integers(0, 3, shape).astype(np.float64)
         return rng.normal(0, spread, shape).astype(np.float32).astype(np.float64)
 
@@ -86,17 +76,21 @@ def make(
         inputs |= {f"w_{part}": draw(d_model, d_model, spread=d_model**-0.5) for part in "qkvo"}
         inputs["n_heads"] = heads
 
-    mask = None
-    if mask_kind == "all":
-        mask = np.ones((n_q, n_k), bool)
-    elif mask_kind == "causal":
+    mask = np.ones((n_q, n_k), bool) if mask_kind == "all" else None
+    if mask_kind == "causal":
         mask = masks.causal().to_array(n_q, n_k)
     elif mask_kind == "random":
         # Every row and column keeps a key and loses one, so that no convention for an empty row
         # is asked of the learner, even if their mask is inverted.
         diagonal = (np.arange(n_k) - np.arange(n_q)[:, None]) % max(min(n_q, n_k), min(n_k, 2))
         mask = (diagonal == 0) | ((diagonal != 1) & (rng.random((n_q, n_k)) < 0.5))
-    return Exercise(inputs, mask, sizes, mask_kind, large)
+
+    if kind == "attention":
+        expected = functional.attention(*inputs.values(), mask=mask, backend="reference")
+    else:
+        x, *weights = inputs.values()
+        expected = multi_head_attention(x, Projections(*weights), mask=mask, backend="reference")
+    return Exercise(inputs, expected, mask, mask_kind, large)
 
 
 def suite(kind: str, rank: int, mask_kinds: tuple[MaskKind, ...]) -> list[Exercise]:
@@ -112,11 +106,10 @@ def suite(kind: str, rank: int, mask_kinds: tuple[MaskKind, ...]) -> list[Exerci
 
 
 def smaller(kind: str, rank: int, failed: Exercise) -> Iterator[Exercise]:
-    """Exercises like a failed one, in small whole numbers, from the smallest up."""
+    """Exercises like a failed one, in small integers, from the smallest up."""
     batches = (1, 2) if rank > 2 else (1,)
     heads = (1, 2, 3) if rank == 4 or kind == "layer" else (1,)
-    small = (1, 2, 3)
-    every = [Sizes(*sizes) for sizes in product(batches, heads, small, small, small, small)]
+    every = [ExerciseSizes(*sizes) for sizes in product(batches, heads, *[(1, 2, 3)] * 4)]
     if kind == "layer":
         every = [s for s in every if s.n_q == s.n_k and s.d_k == s.d_v]
     elif failed.mask_kind == "causal":

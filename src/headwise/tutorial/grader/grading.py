@@ -36,10 +36,10 @@ def check(fn: Callable[..., Any], kind: str | None = None, *, library: str | Non
         raise ValueError(f"kind must be one of {', '.join(SIGNATURES)}, not {kind!r}")
     learner = Learner(fn, library or "numpy")
     kind = kind or _kind_of(learner)
-    examine = reshapes.examine if kind in ("split", "merge") else attention.examine
-    report = examine(learner, kind)
+    grade = reshapes.grade if kind in ("split", "merge") else attention.grade
+    report = grade(learner, kind)
     if library is None and _never_ran(report) and sys.modules.get("torch"):
-        on_tensors = examine(Learner(fn, "torch"), kind)
+        on_tensors = grade(Learner(fn, "torch"), kind)
         if not _never_ran(on_tensors) or learner.mentions_torch():
             return on_tensors
     return report

@@ -12,15 +12,28 @@ import numpy as np
 
 from headwise.core.arrays import to_numpy
 from headwise.core.errors import needs_extra
+from headwise.tutorial.grader.exercises import Exercise, agree
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 _LIBRARIES = "headwise", "numpy", "torch", "scipy", "einops", "runpy", "importlib"
 
 
-class Outcome(NamedTuple):
-    result: np.ndarray | None
-    trouble: str = ""  # why there is no result
+class Attempt(NamedTuple):
+    """What the learner's function gave for one exercise."""
+
+    exercise: Exercise
+    got: np.ndarray | None
+    failure: str = ""  # why there is no result
     error: type[BaseException] | None = None
+
+    @property
+    def right(self) -> bool:
+        return self.got is not None and agree(self.got, self.exercise.expected)
+
+    @property
+    def progress(self) -> int:
+        """0 for no result, 1 for a result of the wrong shape, and 2 for the right shape."""
+        return 0 if self.got is None else 1 + (self.got.shape == self.exercise.expected.shape)
 
 
 class Learner:
@@ -49,21 +62,23 @@ class Learner:
         annotated = any("Tensor" in str(p.annotation) for p in self.parameters)
         return annotated or any(str(home).split(".")[0] == "torch" for home in homes)
 
-    def call(self, *arguments: Any, **keywords: Any) -> Outcome:
+    def attempt(self, exercise: Exercise, /, *arguments: Any, **keywords: Any) -> Attempt:
         copies = {name: self._copy(value) for name, value in keywords.items()}
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 returned = self.fn(*map(self._copy, arguments), **copies)
         except (Exception, SystemExit) as error:
-            return Outcome(None, f"It raised {describe(error)}", type(error))
+            return Attempt(exercise, None, f"It raised {describe(error)}", type(error))
         if isinstance(returned, tuple) and returned:  # (output, weights)
             returned = returned[0]
         if returned is None:
-            return Outcome(None, "It returned None; is a `return` missing?")
+            return Attempt(exercise, None, "It returned None; is a `return` missing?")
         try:
-            return Outcome(np.array(to_numpy(returned), np.float64))
+            return Attempt(exercise, np.array(to_numpy(returned), np.float64))
         except (ValueError, TypeError, RuntimeError):
-            return Outcome(None, f"It returned a {type(returned).__name__}, not an array.")
+            return Attempt(
+                exercise, None, f"It returned a {type(returned).__name__}, not an array."
+            )
 
     def _copy(self, value: Any) -> Any:
         if not isinstance(value, np.ndarray):

@@ -1,6 +1,7 @@
 """Attention computed wrongly on purpose, in each way that learners commonly get it wrong."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,8 +107,8 @@ class Variant(NamedTuple):
 
 
 def _softmax(s: np.ndarray, axis: int | None = -1) -> np.ndarray:
-    powers = np.exp(s - s.max(axis, keepdims=True))
-    return powers / powers.sum(axis, keepdims=True)
+    exps = np.exp(s - s.max(axis, keepdims=True))
+    return exps / exps.sum(axis, keepdims=True)
 
 
 _RIGHT: dict[str, Callable[..., Any]] = {
@@ -139,22 +140,18 @@ def compute(exercise: Exercise, *variants: Variant) -> tuple[np.ndarray, np.ndar
         q, k, v = stage["order"](*heads)
         scores = q @ k.swapaxes(-1, -2) * stage["scale"](q, k, v)
         if exercise.mask is None:
-            seeing, z = np.ones(exercise.sizes.n_q, bool), stage["softmax"](scores) @ v
+            nonempty, z = np.ones(scores.shape[-2], bool), stage["softmax"](scores) @ v
         else:
             mask = stage["visible"](exercise.mask)
-            seeing, z = mask.any(-1), stage["weigh"](scores, mask, stage["softmax"]) @ v
-        return (stage["output"](stage["merge"](z), inputs["w_o"]) if "x" in inputs else z), seeing
+            nonempty, z = mask.any(-1), stage["weigh"](scores, mask, stage["softmax"]) @ v
+        return (stage["output"](stage["merge"](z), inputs["w_o"]) if "x" in inputs else z), nonempty
     except (ValueError, IndexError):  # the shapes do not allow this mistake
         return None
 
 
 def variants(kind: str, masked: bool) -> list[Variant]:
-    ways = [*_score_mistakes()]
-    if kind == "layer":
-        ways += _layer_mistakes()
-    if masked:
-        ways += _mask_mistakes()
-    return [Variant(*way) for way in ways]
+    layer, mask = _layer_mistakes() if kind == "layer" else (), _mask_mistakes() if masked else ()
+    return [Variant(*way) for way in (*_score_mistakes(), *layer, *mask)]
 
 
 _Way = tuple[str, str, Callable[..., Any]]
@@ -191,9 +188,8 @@ def _layer_mistakes() -> Iterator[_Way]:
     transposed = {"project": lambda x, w, h: x @ w.T, "output": lambda z, w: z @ w.T}
     yield "weights_transposed", "layout", lambda: transposed
     yield "input_sliced", "project", lambda x, w, h: x
-    for own_rows in True, False:
-        for own_columns in True, False:
-            yield "input_sliced", "project", _sliced_input(own_rows, own_columns)
+    for own_rows, own_columns in product((True, False), repeat=2):
+        yield "input_sliced", "project", _sliced_input(own_rows, own_columns)
 
 
 def _mask_mistakes() -> Iterator[_Way]:
@@ -203,9 +199,8 @@ def _mask_mistakes() -> Iterator[_Way]:
         yield "mask_after_softmax", "weigh", lambda s, m, f, fill=fill: np.where(m, f(s), fill)
     yield "mask_not_minus_infinity", "weigh", lambda s, mask, softmax: softmax(s * mask)
     yield "mask_not_minus_infinity", "weigh", lambda s, mask, softmax: softmax(s + mask)
-    for by in 1, -1:
-        for shifted in _shifts(by):
-            yield "mask_off_by_one", "visible", shifted
+    for shifted in *_shifts(1), *_shifts(-1):
+        yield "mask_off_by_one", "visible", shifted
 
 
 def _shifts(by: int) -> Iterator[Callable[[np.ndarray], np.ndarray]]:

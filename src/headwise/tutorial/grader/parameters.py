@@ -1,9 +1,12 @@
-"""Which parameter of a learner's attention or layer takes what: by its name, or else its place."""
+"""Which parameter of a learner's attention or layer takes what: by its name, or else position."""
 
+from itertools import product, takewhile
 from typing import Any
 
-from headwise.tutorial.grader.exercises import Exercise
-from headwise.tutorial.grader.learner import Learner
+import numpy as np
+
+from headwise.tutorial.grader.exercises import Exercise, MaskKind
+from headwise.tutorial.grader.learner import Attempt, Learner
 
 _INPUTS = {"attention": ("q", "k", "v"), "layer": ("x", "w_q", "w_k", "w_v", "w_o", "n_heads")}
 
@@ -42,9 +45,11 @@ def _role(kind: str, name: str) -> str | None:
     return next((role for role, names in _NAMES[kind].items() if plain in names), None)
 
 
-class Parameters:
+class Caller:
+    """Calls the function with an exercise, in the form that its signature asks for."""
+
     def __init__(self, learner: Learner, kind: str) -> None:
-        self._positional = [p.name for p in learner.positional]
+        self._learner = learner
         by_name = [p for p in learner.parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._roles: dict[str, str] = {}
         for p in by_name:
@@ -71,26 +76,45 @@ class Parameters:
                 f"check does not know what to pass to {learner.name} as {', '.join(unknown)}; "
                 "give it a default value"
             )
-        self.needs_mask = any(self._roles[name] == "mask" for name in required)
+        self._needs_mask = any(self._roles[name] == "mask" for name in required)
 
     def takes(self, role: str) -> bool:
         return role in self._roles.values()
 
-    def bind(self, exercise: Exercise, mask: Any = None) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments of one call. `mask` is the exercise's, in the form to be tried."""
-        sizes = exercise.sizes
-        values = exercise.inputs | {
-            "d_k": sizes.d_k,
-            "d_model": sizes.heads * sizes.d_k,
+    def mask_suites(self) -> list[tuple[MaskKind, ...]]:
+        """The sets of masks to try. A function that takes none may still be causal by itself."""
+        if self.takes("mask"):
+            return [("all" if self._needs_mask else "none", "random", "causal")]
+        return [("none", "causal")] if self.takes("causal") else [("none",), ("causal",)]
+
+    def attempt(self, exercise: Exercise) -> Attempt:
+        """The first call that does not raise, among the forms of the mask; or else the first."""
+        masks = _mask_forms(exercise) if self.takes("mask") else [None]
+        attempts = (self._call(exercise, mask) for mask in masks)
+        first = next(attempts)
+        return next((a for a in attempts if a.error is None), first) if first.error else first
+
+    def _call(self, exercise: Exercise, mask: np.ndarray | None) -> Attempt:
+        width = next(iter(exercise.inputs.values())).shape[-1]  # of q, or of x
+        values: dict[str, Any] = exercise.inputs | {
+            "d_k": width // exercise.inputs.get("n_heads", 1),
+            "d_model": width,
             "causal": exercise.mask is not None and not self.takes("mask"),
             "mask": mask,
         }
         keywords = {
             name: values[role] for name, role in self._roles.items() if values[role] is not None
         }
-        arguments = []
-        for name in self._positional:
-            if name not in keywords:
-                break
-            arguments.append(keywords.pop(name))
-        return arguments + [values[role] for role in self._unplaced], keywords
+        leading = takewhile(keywords.__contains__, (p.name for p in self._learner.positional))
+        arguments = [*map(keywords.pop, leading), *(values[role] for role in self._unplaced)]
+        return self._learner.attempt(exercise, *arguments, **keywords)
+
+
+def _mask_forms(exercise: Exercise) -> list[np.ndarray | None]:
+    """One mask in the shapes and dtypes that different functions expect."""
+    mask, first = exercise.mask, next(iter(exercise.inputs.values()))
+    if mask is None:
+        return [None]
+    leads = [(), (len(first),), (len(first), 1)] if first.ndim > 2 else [()]
+    forms = product(leads, (bool, np.float64))  # torch refuses `1 - mask` for booleans
+    return [np.broadcast_to(mask, (*lead, *mask.shape)).astype(dtype) for lead, dtype in forms]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headwise.tutorial.grader.learner import Attempt
 from headwise.tutorial.grader.mistakes import MISTAKES
 from headwise.tutorial.render.screen import Screen
 from headwise.viewer.text import plain_numbers, printable
@@ -71,13 +72,17 @@ class Report:
         }
 
 
-def compare(got: np.ndarray, expected: np.ndarray) -> str:
-    """How a wrong result differs."""
-    if got.shape != expected.shape:
-        return f"The result has shape {got.shape}, and should have {expected.shape}."
-    if not np.isfinite(got).all():
-        return "The result holds NaN or infinity."
-    return f"The result is off by up to {abs(got - expected).max():.3g}."
+def example_of(attempt: Attempt) -> Example:
+    (inputs, expected, mask, *_), got = attempt.exercise, attempt.got
+    if got is None:
+        problem = attempt.failure
+    elif got.shape != expected.shape:
+        problem = f"The result has shape {got.shape}, and should have {expected.shape}."
+    elif not np.isfinite(got).all():
+        problem = "The result holds NaN or infinity."
+    else:
+        problem = f"The result is off by up to {abs(got - expected).max():.3g}."
+    return Example(inputs if mask is None else inputs | {"mask": mask}, expected, got, problem)
 
 
 def screen_of(report: Report, width: int = 80) -> Screen:
