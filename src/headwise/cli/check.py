@@ -10,26 +10,21 @@ from typing import Annotated, Any
 import typer
 
 from headwise.cli import console
+from headwise.cli.console import flag, option
 from headwise.tutorial.grader import grading, learner
 from headwise.tutorial.grader.report import screen_of
 
-_MODULE = "checked_file"  # not __main__, so that the file's own demonstration stays still
+_MODULE = "checked_file"  # not __main__, so that the file's own demonstration does not run
+_KIND_HELP = f"{grading.KINDS}. By default the signature decides."
 
 
 def check(
     target: Annotated[
         str, typer.Argument(metavar="FILE.py:FUNCTION", help="The file is run, as by an import.")
     ],
-    kind: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KIND",
-            help="; ".join(f"{name} {form}" for name, form in grading.SIGNATURES.items())
-            + ". By default the signature decides.",
-        ),
-    ] = None,
-    torch: Annotated[bool, typer.Option("--torch", help="Pass torch tensors.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    kind: Annotated[str | None, option("KIND", _KIND_HELP)] = None,
+    torch: Annotated[bool, flag("--torch", "Pass torch tensors.")] = False,
+    as_json: Annotated[bool, flag("--json", "Print the report as JSON.")] = False,
 ) -> None:
     """Test your own attention function, and name its mistake.
 
@@ -62,9 +57,8 @@ def _load(target: str) -> Callable[..., Any]:
         mend = "; save it as UTF-8" if "null bytes" in str(error) else ""
         raise ValueError(f"{file} cannot be run: {learner.describe(error)}{mend}") from None
     if not callable(names.get(name)):
-        own = [
-            n for n, x in names.items() if callable(x) and getattr(x, "__module__", "") == _MODULE
-        ]
+        functions = {n: x for n, x in names.items() if callable(x)}
+        own = [n for n, x in functions.items() if getattr(x, "__module__", "") == _MODULE]
         problem = f"{file} has no function {name}" if name else f"name one, as {file}:FUNCTION"
         raise ValueError(f"{problem}; its functions are: {', '.join(own) or 'none'}")
     return names[name]

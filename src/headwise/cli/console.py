@@ -14,6 +14,14 @@ from headwise.viewer.text import printable
 _MISTAKES = ValueError, TypeError, OSError, ModuleNotFoundError, MemoryError
 
 
+def option(metavar: str, meaning: str, **settings: Any) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, show_default=False, **settings)
+
+
+def flag(name: str, meaning: str) -> Any:
+    return typer.Option(name, help=meaning)
+
+
 def stdout() -> Console:
     """A console that takes no string for markup. Pass users' text through `printable` first."""
     return Console(markup=False, emoji=False, highlight=False)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from headwise.cli import console
+from headwise.cli.console import flag, option
 from headwise.core.spans import MAX_TOKENS
 from headwise.tutorial.render import query_path, questions, walkthrough
 from headwise.tutorial.render.screen import Screen
@@ -25,23 +26,19 @@ def _size(meaning: str, least: int = 1) -> Any:
             raise typer.BadParameter(f"it is over the limit of {MAX_TOKENS:,}")
         return value
 
-    return typer.Option(metavar="N", help=meaning, show_default=False, callback=within_bounds)
-
-
-def _text(metavar: str, meaning: str) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, show_default=False)
+    return option("N", meaning, callback=within_bounds)
 
 
 def explain(
     text: Annotated[
         str | None, typer.Argument(help=f'The input. By default "{untrained.TEXT}".')
     ] = None,
-    ids: Annotated[str | None, _text("IDS", "Token ids in place of a text, such as 2,54.")] = None,
+    ids: Annotated[str | None, option("IDS", "Token ids in place of a text, such as 2,54.")] = None,
     tokens: Annotated[int | None, _size("Random input of this many tokens.")] = None,
     batch: Annotated[int | None, _size("Random input with this many batch entries.")] = None,
-    context: Annotated[str | None, _text("TEXT", "Take keys and values from this text.")] = None,
+    context: Annotated[str | None, option("TEXT", "Take keys and values from this text.")] = None,
     pad_to: Annotated[int | None, _size("Pad the input to this length.")] = None,
-    causal: Annotated[bool, typer.Option("--causal", help="Hide later tokens.")] = False,
+    causal: Annotated[bool, flag("--causal", "Hide later tokens.")] = False,
     d_model: Annotated[int | None, _size("The input's width. By default 6.")] = None,
     heads: Annotated[int | None, _size("The number of heads. By default 2.")] = None,
     d_head: Annotated[int | None, _size("d_k. By default d_model / heads.")] = None,
@@ -49,13 +46,13 @@ def explain(
     d_out: Annotated[int | None, _size("The output's width. By default d_model.")] = None,
     kv_heads: Annotated[int | None, _size("Key and value heads, if they are fewer.")] = None,
     seed: Annotated[int | None, _size("Draw other untrained weights.", least=0)] = None,
-    model: Annotated[str | None, _text("NAME", "A pretrained model, or its folder.")] = None,
-    layer: Annotated[str | None, _text("N", "The model's layer, by index or name.")] = None,
-    why: Annotated[str | None, _text("TOPIC", "Answer a common question; try: list.")] = None,
-    follow: Annotated[str | None, _text("TOKEN", "Follow one query: a word, or @3.")] = None,
-    head: Annotated[int | None, _text("H", "The head to follow or show, from 0.")] = None,
-    html: Annotated[Path | None, _text("FILE", "Write an offline page instead.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every number as JSON.")] = False,
+    model: Annotated[str | None, option("NAME", "A pretrained model, or its folder.")] = None,
+    layer: Annotated[str | None, option("N", "The model's layer, by index or name.")] = None,
+    why: Annotated[str | None, option("TOPIC", "Answer a common question; try: list.")] = None,
+    follow: Annotated[str | None, option("TOKEN", "Follow one query: a word, or @3.")] = None,
+    head: Annotated[int | None, option("H", "The head to follow or show, from 0.")] = None,
+    html: Annotated[Path | None, option("FILE", "Write an offline page instead.")] = None,
+    as_json: Annotated[bool, flag("--json", "Print every number as JSON.")] = False,
 ) -> None:
     """Compute multi-head attention on a text, step by step."""
     out = console.stdout()
@@ -67,26 +64,15 @@ def explain(
         questions.choose(why)  # a wrong topic is refused before a model is loaded
 
     given = _input(text, ids, tokens, batch)
+    sizes = {"d_model": d_model, "d_head": d_head, "d_value": d_value, "d_out": d_out}
     if model is None:
         if layer is not None:
-            raise ValueError("--layer chooses a layer of a pretrained model; give --model too")
-        sizes = untrained.Sizes(d_model, heads, d_head, d_value, kv_heads, None, d_out)
-        setting = untrained.setting(
-            given, sizes, context=context, pad_to=pad_to, causal=causal, seed=seed or 0
-        )
+            raise ValueError("--layer requires --model")
+        sizes |= {"n_heads": heads, "n_kv_heads": kv_heads}
+        setting = untrained.setting(given, sizes, context, pad_to, causal, seed or 0)
     else:
-        _refuse_with_model(
-            d_model=d_model,
-            heads=heads,
-            d_head=d_head,
-            d_value=d_value,
-            d_out=d_out,
-            kv_heads=kv_heads,
-            seed=seed,
-            causal=causal or None,
-            tokens=tokens,
-            batch=batch,
-        )
+        sizes |= {"heads": heads, "kv_heads": kv_heads, "tokens": tokens, "batch": batch}
+        _refuse_with_model(**sizes, seed=seed, causal=causal or None)
         assert not isinstance(given, tuple)
         setting = _pretrained(model, layer, given, context, pad_to)
 
@@ -107,7 +93,7 @@ def explain(
     elif screens:
         _show(*screens.values())
     elif html is None:
-        _show(walkthrough.narrate(record, out.width, head, hints=True))
+        _show(walkthrough.narrate(record, out.width, head, cli=True))
 
 
 def _show(*screens: Screen) -> None:

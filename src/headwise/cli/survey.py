@@ -11,18 +11,11 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import headwise
 from headwise.cli import console, survey_tables
+from headwise.cli.console import flag, option
 from headwise.viewer.files import write_atomically
 from headwise.viewer.text import plain_numbers
 
 MAX_CHARACTERS = 8_000_000  # about two million tokens
-
-
-def _option(metavar: str, meaning: str, **limits: Any) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, show_default=False, **limits)
-
-
-def _flag(name: str, meaning: str) -> Any:
-    return typer.Option(name, help=meaning)
 
 
 def survey(
@@ -30,28 +23,28 @@ def survey(
     text: Annotated[
         str | None, typer.Argument(help="The input. By default, repeated random tokens.")
     ] = None,
-    file: Annotated[Path | None, _option("PATH", "Read the text from a UTF-8 file.")] = None,
-    image: Annotated[Path | None, _option("PATH", "The input of an image model.")] = None,
+    file: Annotated[Path | None, option("PATH", "Read the text from a UTF-8 file.")] = None,
+    image: Annotated[Path | None, option("PATH", "The input of an image model.")] = None,
     answer: Annotated[
-        str | None, _option("TEXT", "Append an answer, and rank the passages that it looked at.")
+        str | None, option("TEXT", "Append an answer, and rank the passages that it looked at.")
     ] = None,
-    layers: Annotated[str | None, _option("LIST", "Only these layers, such as 0,4-7.")] = None,
+    layers: Annotated[str | None, option("LIST", "Only these layers, such as 0,4-7.")] = None,
     ablate: Annotated[
-        bool, _flag("--ablate", "Rank the heads by the change in loss without each one.")
+        bool, flag("--ablate", "Rank heads by the loss change when ablated.")
     ] = False,
     mode: Annotated[
-        str | None, _option("zero|mean", "What an ablated head writes. By default, zero.")
+        str | None, option("zero|mean", "The kind of ablation. By default, zero.")
     ] = None,
-    sort: Annotated[str | None, _option("SCORE", "Sort by a score, such as induction.")] = None,
-    top: Annotated[int | None, _option("N", "List only the first N rows.", min=1)] = None,
-    as_json: Annotated[bool, _flag("--json", "Print JSON instead of the table.")] = False,
-    csv: Annotated[Path | None, _option("PATH", "Write the heads, or the passages.")] = None,
-    html: Annotated[Path | None, _option("PATH", "Write the explorer, an offline page.")] = None,
+    sort: Annotated[str | None, option("SCORE", "Sort by a score, such as induction.")] = None,
+    top: Annotated[int | None, option("N", "List only the first N rows.", min=1)] = None,
+    as_json: Annotated[bool, flag("--json", "Print JSON instead of the table.")] = False,
+    csv: Annotated[Path | None, option("PATH", "Write the heads, or the passages.")] = None,
+    html: Annotated[Path | None, option("PATH", "Write the explorer, an offline page.")] = None,
     serve: Annotated[
-        bool, _flag("--serve", "Serve the explorer on 127.0.0.1, exact at any length.")
+        bool, flag("--serve", "Serve the explorer on 127.0.0.1, exact at any length.")
     ] = False,
     port: Annotated[
-        int | None, _option("N", "The port for --serve. By default, a free one.", min=0, max=65535)
+        int | None, option("N", "The port for --serve. By default, a free one.", min=0, max=65535)
     ] = None,
 ) -> None:
     """See what every head of a model does, at any length."""

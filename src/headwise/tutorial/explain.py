@@ -10,7 +10,7 @@ from headwise.core.errors import DENSE_LIMIT, ShapeError
 from headwise.core.problem import Options
 from headwise.layer import Projections
 from headwise.tutorial.steps import untrained
-from headwise.tutorial.steps.layer_inputs import Setting, Tokens, refuse_too_large
+from headwise.tutorial.steps.layer_inputs import Setting, Tokens, refuse_too_large, to_float64
 from headwise.tutorial.trace import Trace
 
 __all__ = ["explain"]
@@ -46,7 +46,11 @@ def explain(
     given = {"x": x} if context is None else {"x": x, "context": context}
     texts = {name: untrained.words_of(name, v) for name, v in given.items() if isinstance(v, str)}
     arrays = {name: _vectors(name, v) for name, v in given.items() if name not in texts}
-    lead = _common_lead(arrays)
+    leads = {name: tuple(array.shape[:-2]) for name, array in arrays.items()}
+    try:
+        lead = np.broadcast_shapes(*leads.values())
+    except ValueError:
+        raise ShapeError(f"the batch axes of x and context must broadcast, got {leads}") from None
     counts = [len(texts[name]) if name in texts else arrays[name].shape[-2] for name in given]
     widest = max(*p.w_q.shape, *p.w_o.shape, p.d_context)
     refuse_too_large(lead, p.n_heads, counts[0], counts[-1], widest, max_bytes)
@@ -56,38 +60,18 @@ def explain(
         if name in texts:
             side = untrained.embed([known[word] for word in texts[name]], width, 0, texts[name])
         else:
-            side = Tokens(_float64(arrays[name]))
-        shape = (*lead, *side.vectors.shape[-2:])
-        sides.append(side._replace(vectors=np.broadcast_to(side.vectors, shape)))
+            side = Tokens(to_float64(arrays[name]))
+        sides.append(side.broadcast(lead))
     notes = ("The words' vectors are untrained: random, from a fixed seed.",) if texts else ()
     options = {name: to_numpy(v) if is_tensor(v) else v for name, v in options.items()}
     source = None if context is None else sides[1]
-    return Trace(Setting(sides[0], _on_host(p), source, options, notes=notes))
+    present = [name for name in _PARAMETERS if getattr(p, name) is not None]
+    weights: dict[str, Any] = {name: to_float64(getattr(p, name)) for name in present}
+    return Trace(Setting(sides[0], replace(p, **weights), source, options, notes=notes))
 
 
 def _vectors(name: str, given: Array) -> Array:
     x = as_floats(name, given)
     if x.ndim < 2 or 0 in x.shape:
-        raise ShapeError(
-            f"{name} has shape {tuple(x.shape)}; give (..., tokens, width), with a token or more"
-        )
+        raise ShapeError(f"{name} must be a non-empty (..., tokens, width), got {tuple(x.shape)}")
     return x
-
-
-def _common_lead(arrays: dict[str, Array]) -> tuple[int, ...]:
-    leads = {name: tuple(x.shape[:-2]) for name, x in arrays.items()}
-    try:
-        return np.broadcast_shapes(*leads.values())
-    except ValueError:
-        raise ShapeError(f"the batch axes must be equal, or 1, but they are {leads}") from None
-
-
-def _float64(x: Array) -> np.ndarray:
-    """A copy, so that the trace stays true when its inputs are trained on."""
-    return np.array(to_numpy(x), np.float64)
-
-
-def _on_host(p: Projections) -> Projections:
-    given = {name: getattr(p, name) for name in _PARAMETERS}
-    copies: dict[str, Any] = {name: _float64(w) for name, w in given.items() if w is not None}
-    return replace(p, **copies)

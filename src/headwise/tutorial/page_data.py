@@ -6,10 +6,10 @@ import numpy as np
 
 from headwise.core.rope import Rope
 from headwise.tutorial.steps import costs, formulas
-from headwise.tutorial.steps.record import Record
+from headwise.tutorial.steps.record import Record, metadata
 from headwise.viewer import page
 
-PARTS = "explain.html", "explain.css", "explain-sources.js", "explain-matrix.js", "explain.js"
+PARTS = "explain.html", "explain.css", "explain_sources.js", "explain_matrix.js", "explain.js"
 # The page holds the start of each axis. These keep BERT's matrices whole, at about 13 MB.
 MAX_TOKENS = 64
 MAX_HEADS = 16
@@ -42,17 +42,7 @@ def draw(record: Record) -> str:
             with np.errstate(invalid="ignore"):
                 hold("bias", record.first(name) - record.first(inputs[0]), axes)
             inputs += ("bias",)
-        steps.append(
-            {
-                "name": name,
-                "axes": step.axes,
-                "shape": step.shape,
-                "formula": step.formula,
-                "sentence": step.sentence,
-                "operation": operation,
-                "inputs": inputs,
-            }
-        )
+        steps.append(metadata(step) | {"operation": operation, "inputs": inputs})
 
     partner = np.arange(p.d_head)
     for rope in (change.q for change in setting.adjustments if isinstance(change.q, Rope)):

@@ -10,7 +10,7 @@ from headwise.tutorial.render import query_path, questions, walkthrough
 from headwise.tutorial.steps import costs, formulas
 from headwise.tutorial.steps.computation import Step
 from headwise.tutorial.steps.layer_inputs import Setting
-from headwise.tutorial.steps.record import Record
+from headwise.tutorial.steps.record import Record, metadata
 from headwise.viewer import page
 from headwise.viewer.files import write_atomically
 from headwise.viewer.text import plain_numbers
@@ -77,27 +77,12 @@ class Trace:
         check_dense("the trace as plain data", (numbers,), _BYTES_AS_JSON, DENSE_LIMIT, mend)
         record, spent = self._record, self.costs
         origin = record.setting.origin
+        model = origin and {"name": origin.model, "layer": origin.layer, "module": origin.module}
         return {
             "format": 1,
-            "steps": [
-                {
-                    "name": step.name,
-                    "axes": list(step.axes),
-                    "shape": list(step.shape),
-                    "formula": step.formula,
-                    "sentence": step.sentence,
-                    "values": plain_numbers(step.values),
-                }
-                for step in self
-            ],
+            "steps": [metadata(step) | {"values": plain_numbers(step.values)} for step in self],
             "costs": {**spent._asdict(), "operations": spent.operations},
             "notes": list(record.setting.notes),
             "kernel_error": record.done.kernel_error,
-            "model": origin
-            and {
-                "name": origin.model,
-                "layer": origin.layer,
-                "module": origin.module,
-                "error": record.model_error,
-            },
+            "model": model and model | {"error": record.model_error},
         }

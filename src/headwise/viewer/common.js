@@ -7,6 +7,9 @@ const TYPED_ARRAYS = {
 };
 const HEAD_COLOURS = 8;
 
+const byId = (id) => document.getElementById(id);
+const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
+
 /** Read what page.to_json wrote. A NumPy array becomes {shape, values}, flat in row-major order. */
 function parseData(text) {
   return JSON.parse(text, (_, item) => {
@@ -19,7 +22,7 @@ function parseData(text) {
 }
 
 function pageData() {
-  return parseData(document.getElementById("page-data").textContent);
+  return parseData(byId("page-data").textContent);
 }
 
 /** An element. Strings among the children become text nodes, so they are never markup. */
@@ -69,7 +72,7 @@ function headColour(head) {
 /** From the colour of zero, at 0, to the named colour, at 1. */
 function sequential(share, name = "positive") {
   const zero = theme.rgb("zero"), full = theme.rgb(name);
-  const t = Math.min(Math.max(share, 0), 1) || 0;
+  const t = clamp(share, 0, 1) || 0;
   return zero.map((from, i) => Math.round(from + (full[i] - from) * t));
 }
 

@@ -6,7 +6,6 @@ const HEADS_AT_ONCE = 4;
 const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 const INVITATION = "Point at a number to light up the numbers that made it.";
 
-const byId = (id) => document.getElementById(id);
 const hasHeads = (name) => trace.arrays[name].shape.length === 3;
 const headsOf = (name) => [...Array(trace.arrays[name].held.shape[0]).keys()];
 const inKeyHeads = (name) => trace.arrays[name].axes[0] === "kv_heads";
@@ -155,13 +154,13 @@ function listen(matrix) {
 }
 
 function go(index) {
-  view.step = Math.min(Math.max(index, 0), trace.steps.length - 1);
+  view.step = clamp(index, 0, trace.steps.length - 1);
   view.zoom = 1;
   render();
 }
 
 function zoom(factor) {
-  view.zoom = Math.min(Math.max(view.zoom * factor, 1 / 4), 256);
+  view.zoom = clamp(view.zoom * factor, 1 / 4, 256);
   render();
 }
 

@@ -158,14 +158,6 @@ function tokenName(sequence, index) {
   return visible(sequence.labels[index]).trim() || "␣";
 }
 
-function byId(id) {
-  return document.getElementById(id);
-}
-
-function clamp(value, least, most) {
-  return Math.min(Math.max(value, least), most);
-}
-
 /** Where an arrow key, Home or End leads among elements that are laid out in lines. */
 function stepAmong(elements, index, key) {
   const plain = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: elements.length - 1 };

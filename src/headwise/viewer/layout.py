@@ -20,7 +20,7 @@ def table(
 ) -> list[Text]:
     """`align` has "<" or ">" for each column. Only a last "<" column wraps to fit `width`."""
     columns = (Column(justify="left" if a == "<" else "right", overflow="fold") for a in align)
-    grid = Table.grid(*columns, padding=(0, 0, 0, 2))
+    grid = Table.grid(*columns, padding=(0, 0, 0, 2), collapse_padding=False)
     for row, style in zip_longest(rows, styles[: len(rows)]):
         grid.add_row(*map(Text.assemble, row), style=style)
     if align[-1] == "<":

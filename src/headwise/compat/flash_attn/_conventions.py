@@ -19,6 +19,12 @@ class Result(NamedTuple):
     lse: Any = None  # ([batch,] heads, n_q)
     weights: Any = None  # ([batch,] heads, n_q, n_k), negative where dropped
 
+    def returned(self) -> Any:
+        """What flash-attn returns: out, or (out, lse, weights) with `return_attn_probs`."""
+        if self.lse is None:
+            return self.out
+        return self.out, self.lse, self.out.new_empty(0) if self.weights is None else self.weights
+
 
 class Settings(NamedTuple):
     """The arguments that all of flash-attn's functions share, as it takes them."""

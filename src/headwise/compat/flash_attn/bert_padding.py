@@ -38,9 +38,9 @@ def unpad_input(
     Tokens marked in `unused_mask` are kept as well.
     """
     real = _marked("attention_mask", attention_mask, hidden_states)
-    kept = (
-        real if unused_mask is None else real | _marked("unused_mask", unused_mask, hidden_states)
-    )
+    kept = real
+    if unused_mask is not None:
+        kept = real | _marked("unused_mask", unused_mask, hidden_states)
     return *_unpad(hidden_states, kept, kept.sum(1)), real.sum(1, dtype=torch.int32)
 
 
@@ -64,9 +64,8 @@ def unpad_input_for_concatenated_sequences(
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """The inverse of `unpad_input`, with zeros for padding."""
-    return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(
-        0, (batch, seqlen)
-    )
+    padded = index_put_first_axis(hidden_states, indices, batch * seqlen)
+    return padded.unflatten(0, (batch, seqlen))
 
 
 def _unpad(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:

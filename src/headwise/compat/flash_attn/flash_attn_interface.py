@@ -11,7 +11,6 @@ from torch import Tensor
 from headwise.compat.flash_attn._conventions import (
     BATCHED,
     PACKED,
-    Result,
     Settings,
     attend,
     check_layout,
@@ -52,7 +51,7 @@ def flash_attn_func(
     check_layout(BATCHED, q=q, k=k, v=v)
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     settings = Settings(*shared, return_attn_probs)
-    return _returned(attend(q, k, v, settings, settings.window()))
+    return attend(q, k, v, settings, settings.window()).returned()
 
 
 def flash_attn_kvpacked_func(
@@ -116,7 +115,7 @@ def flash_attn_varlen_func(
     check_layout(PACKED if block_table is None else ("pages", "page size", *PACKED[1:]), k=k, v=v)
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     settings = Settings(*shared, return_attn_probs)
-    return _returned(attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, settings, block_table))
+    return attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, settings, block_table).returned()
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -160,10 +159,3 @@ def flash_attn_varlen_qkvpacked_func(
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     arguments = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *shared
     return flash_attn_varlen_func(*arguments, deterministic, return_attn_probs)
-
-
-def _returned(result: Result) -> Any:
-    if result.lse is None:
-        return result.out
-    weights = result.out.new_empty(0) if result.weights is None else result.weights
-    return result.out, result.lse, weights

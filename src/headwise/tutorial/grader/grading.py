@@ -17,6 +17,7 @@ SIGNATURES = {
     "split": "(x, n_heads)",
     "merge": "(x[, n_heads])",
 }
+KINDS = "; ".join(f"{kind} {form}" for kind, form in SIGNATURES.items())
 
 
 def check(fn: Callable[..., Any], kind: str | None = None, *, library: str | None = None) -> Report:
@@ -61,8 +62,4 @@ def _kind_of(learner: Learner) -> str:
         return "attention"
     if required in (6, 7) or (required == 5 and len(learner.positional) > 5):
         return "layer"
-    forms = "; ".join(f"{kind} {form}" for kind, form in SIGNATURES.items())
-    raise ValueError(
-        f"cannot tell what {learner.name} computes from its arguments; "
-        f"give the kind, and a function of its form: {forms}"
-    )
+    raise ValueError(f"cannot infer what {learner.name} computes; set kind to one of: {KINDS}")

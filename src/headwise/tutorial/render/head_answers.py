@@ -37,14 +37,6 @@ def _slices(x: np.ndarray, w: np.ndarray, heads: int) -> np.ndarray:
     return np.stack([x[..., rows] @ own[rows] for rows, own in pieces], -3)
 
 
-_WAYS: dict[str, tuple[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]]] = {
-    "per_head": ("a projection for each head", _per_head),
-    "one_product": ("one product, then a split", _one_product),
-    "copies": ("a copy of x for each head", _copies),
-    "slices": ("a slice of x for each head", _slices),
-}
-
-
 def split(screen: Screen, record: Record) -> None:
     screen.say(
         "Both: they are one computation. A head's own matrix is a block of W's columns, so "
@@ -77,27 +69,27 @@ def _compare_ways(screen: Screen, record: Record) -> None:
     columns = f"{head * p.d_head}:{(head + 1) * p.d_head}"
     rows = np.array_split(np.arange(p.d_model), p.n_heads)[head]
     part = f"{rows[0]}:{rows[-1] + 1}" if len(rows) else "0:0"
-    formulas = {
-        "per_head": f"x @ W_q[:, {columns}]",
-        "one_product": f"(x @ W_q)[:, {columns}]",
-        "copies": f"copies[:, {head}] @ W_q[:, {columns}]",
-        "slices": f"x[:, {part}] @ W_q[{part}, {columns}]",
+    w_q = f"W_q[:, {columns}]"
+    ways = {  # each way's description, function and formula
+        "per_head": ("a projection for each head", _per_head, f"x @ {w_q}"),
+        "one_product": ("one product, then a split", _one_product, f"(x @ W_q)[:, {columns}]"),
+        "copies": ("a copy of x for each head", _copies, f"copies[:, {head}] @ {w_q}"),
+        "slices": ("a slice of x for each head", _slices, f"x[:, {part}] @ W_q[{part}, {columns}]"),
     }
     queries, verdicts = [], [("", "", "largest difference")]
-    for letter, (name, (description, way)) in zip("ABCD", _WAYS.items(), strict=True):
+    for letter, (name, (description, way, formula)) in zip("ABCD", ways.items(), strict=True):
         q, result = _layer_by(way, record)
         difference = largest_difference(result, output)
         agrees = bool(difference <= ROUNDING * abs(output).max())
         screen.facts[name] = {"difference": plain_numbers(difference), "agrees": agrees}
         query = q[(0,) * (q.ndim - 3)][head, 0]
-        queries.append((letter, formulas[name], vector(query, 5)))
+        queries.append((letter, formula, vector(query, 5)))
         verdict = "the same" if agrees else "DIFFERENT"
         verdicts.append((letter, description, f"{difference:<8.2g} {verdict}"))
     screen.gap()
     biased = "" if p.b_q is None else " (b_q is added in each)"
-    screen.say(
-        f'Head {head}\'s query for "{short(record.setting.x.labels[0])}", four ways{biased}:'
-    )
+    token = short(record.setting.x.labels[0])
+    screen.say(f'Head {head}\'s query for "{token}", four ways{biased}:')
     screen.table(queries, "<<<")
     screen.say("The whole layer's output, with q, k and v all made each way:")
     screen.table(verdicts, "<<<", ["dim"])

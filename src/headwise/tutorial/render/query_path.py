@@ -18,9 +18,8 @@ def follow(record: Record, token: str, head: int, width: int = 80) -> Screen:
     labels, screen = record.setting.x.labels, Screen(width)
     query = find_token(labels, token)
     introduce(screen, record)
-    screen.heading(
-        f'Following "{short(labels[query], 40)}", at position {query}, through head {head}'
-    )
+    word = short(labels[query], 40)
+    screen.heading(f'Following "{word}", at position {query}, through head {head}')
     twins = [i for i, label in enumerate(labels) if label == labels[query] and i != query]
     if twins and not token.startswith("@"):
         screen.say(f"This token occurs more than once; @{twins[0]} chooses the next.")
@@ -44,10 +43,8 @@ def find_token(labels: list[str], token: str) -> int:
     if is_position:
         return int(number)
     listed = " ".join(short(label, 20) for label in labels[:20]) + " .." * (len(labels) > 20)
-    raise ValueError(
-        f"there is no token {token!r}; give a position, @0 to @{len(labels) - 1}, "
-        f"or one of: {listed}"
-    )
+    expected = f"a position, @0 to @{len(labels) - 1}, or one of: {listed}"
+    raise ValueError(f"token {token!r} is not in the input; expected {expected}")
 
 
 class _Path:
@@ -176,8 +173,7 @@ class _Path:
         if p.b_o is not None:
             rows["+ b_o"] = p.b_o
         rows["= output"] = output
-        block = Grid(np.stack(list(rows.values())), Axis(list(rows), width=14), Axis()).block(
-            screen.room
-        )
+        grid = Grid(np.stack(list(rows.values())), Axis(list(rows), width=14), Axis())
+        block = grid.block(screen.room)
         block[1].stylize(head_style(self.head))
         screen.blocks(block)

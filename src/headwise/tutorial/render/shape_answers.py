@@ -200,7 +200,5 @@ def output(screen: Screen, record: Record) -> None:
     once = multi_head_attention(wider, first)
     twice = multi_head_attention(once, second)
     screen.facts["stack"] = wider.shape, once.shape, twice.shape
-    screen.say(
-        f"Two blocks run in a row on {count(len(x), 'token')}, the first from width {other}:"
-    )
+    screen.say(f"Two stacked blocks on {count(len(x), 'token')}, the first from width {other}:")
     screen.say(f"{wider.shape} -> block 1 -> {once.shape} -> block 2 -> {twice.shape}", "italic")

@@ -13,19 +13,15 @@ MAX_WORDS = 40
 ROUTE = "x", "q", "q_heads", "weights", "z_heads", "concat", "output"
 
 
-def narrate(
-    record: Record, width: int = 80, head: int | None = None, hints: bool = False
-) -> Screen:
-    """Every step. `head` limits the steps that have a matrix per head to that one."""
+def narrate(record: Record, width: int = 80, head: int | None = None, cli: bool = False) -> Screen:
+    """Every step, or one `head` of those that have heads. `cli` adds hints about flags."""
     screen, setting = Screen(width), record.setting
-    if head is not None:
-        record.check_head(head)
     introduce(screen, record)
     abridged = False
     for number, step in enumerate(record.steps.values(), 1):
         screen.gap()
-        name = Text(f"{number}. {step.name}", "bold")
-        screen.add(Text.assemble(name, "  ", named_shape(step)), indent=0)
+        shape = f"({', '.join(step.axes)}) = {step.shape}"
+        screen.add(Text.assemble((f"{number}. {step.name}", "bold"), "  ", shape), indent=0)
         screen.say(step.formula, "italic")
         screen.say(step.sentence)
         if step.values.ndim == 1:
@@ -38,12 +34,10 @@ def narrate(
     if abridged:
         screen.heading("Abridged")
         screen.say(f"{SKIPPED} marks what did not fit. Every number was computed all the same.")
-        if hints:
-            screen.say(
-                "--json gives them all, --head H shows one head, and --html FILE shows more."
-            )
+        if cli:
+            screen.say("--json gives them all, --head H shows one head, and --html FILE more.")
     say_checks(screen, record)
-    if hints:
+    if cli:
         screen.heading("Go further: add to this command")
         _hint(screen, record)
     screen.heading("What this layer costs")
@@ -68,23 +62,12 @@ def say_checks(screen: Screen, record: Record) -> None:
             screen.say(sentence)
 
 
-def named_shape(step: Step) -> str:
-    return f"({', '.join(step.axes)}) = {step.shape}"
-
-
 def _show_list(screen: Screen, step: Step) -> bool:
     """Tokens or ids, each under its position."""
-    picks = pick(len(step.values), MAX_WORDS)
-    blocks = [
-        [Text(""), Text(SKIPPED, "dim")]
-        if i is None
-        else [
-            Text(str(i), "dim"),
-            Text(short(str(step.values[i]).strip() or repr(step.values[i]), 40)),
-        ]
-        for i in picks
-    ]
-    screen.blocks(*blocks)
+    picks, items = pick(len(step.values), MAX_WORDS), step.values.tolist()
+    words = [Text(short(str(item).strip() or repr(item), 40)) for item in items]
+    gap = [Text(), Text(SKIPPED, "dim")]
+    screen.blocks(*(gap if i is None else [Text(str(i), "dim"), words[i]] for i in picks))
     return None in picks
 
 
@@ -115,10 +98,9 @@ def _show_matrices(screen: Screen, record: Record, step: Step, only: int | None)
         Grid(values[h], rows, columns, f"{owner} {h}", h, mark_largest=step.name == "weights")
         for h in shown
     ]
-    blocks = [grid.block(screen.room) for grid in grids]
-    if len(grids) > 1 and values.shape[-1] > 16:  # it is abridged anyway, so let two share a row
-        blocks = [grid.block((screen.room - GAP) // 2) for grid in grids]
-    screen.blocks(*blocks)
+    in_pairs = len(grids) > 1 and values.shape[-1] > 16  # these are abridged anyway
+    room = (screen.room - GAP) // 2 if in_pairs else screen.room
+    screen.blocks(*(grid.block(room) for grid in grids))
     if missing := only is None and len(shown) < heads:
         screen.say(f"{SKIPPED} and {owner}s {len(shown)} to {heads - 1}", "dim")
     return missing or any(grid.abridged for grid in grids)

@@ -54,14 +54,12 @@ def compute(setting: Setting) -> Computation:
         before: tuple[str, ...] = ()
         for operation, items, dtype in ("tokens", side.words, object), ("ids", side.ids, int):
             if items is not None:
-                steps[prefix + operation] = Computed(
-                    np.array(items, dtype), (n,), operation, before
-                )
+                values = np.array(items, dtype)
+                steps[prefix + operation] = Computed(values, (n,), operation, before)
                 before = (prefix + operation,)
         # Inside a model, a row has been through earlier layers: its id alone did not make it.
-        return keep(
-            name, side.vectors, f"{n} {width}", "input", *(() if setting.origin else before)
-        )
+        inputs = () if setting.origin else before
+        return keep(name, side.vectors, f"{n} {width}", "input", *inputs)
 
     if setting.context is None:
         source = keep_side("x", "", setting.x, "tokens", "d_model")

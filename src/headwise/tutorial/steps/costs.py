@@ -45,18 +45,13 @@ def describe(setting: Setting) -> list[tuple[str, str, str]]:
     if biases := costs.parameters - sum(w.size for w in matrices.values()):
         parts.append(f"{biases:,} biases")
     per_token = p.w_k.shape[1] + p.w_v.shape[1]
+    operations = (
+        f"multiply-adds: {costs.projection_operations:,} in the projections, and "
+        f"{costs.attention_operations:,} in attention itself, which grows as n_q * n_k"
+    )
+    cache = f"numbers in k and v, {per_token:,} for each token: {4 * costs.cache:,} bytes"
     return [
         ("parameters", f"{costs.parameters:,}", " + ".join(parts)),
-        (
-            "operations",
-            f"{costs.operations:,}",
-            f"multiply-adds: {costs.projection_operations:,} in the projections, and "
-            f"{costs.attention_operations:,} in attention itself, which grows as n_q * n_k",
-        ),
-        (
-            "cache",
-            f"{costs.cache:,}",
-            f"numbers in k and v, {per_token:,} for each token: {4 * costs.cache:,} bytes in "
-            "float32",
-        ),
+        ("operations", f"{costs.operations:,}", operations),
+        ("cache", f"{costs.cache:,}", f"{cache} in float32"),
     ]

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from headwise.core.arrays import is_tensor, to_numpy
+from headwise.core.arrays import is_tensor
 from headwise.core.rope import Rope
 from headwise.heads.recorder import evaluating
 from headwise.hooks import intercept
 from headwise.layer import Projections, merge_heads, project, split_heads
-from headwise.tutorial.steps.layer_inputs import Adjustment
+from headwise.tutorial.steps.layer_inputs import Adjustment, to_float64
 from headwise.tutorial.steps.record import MODEL_TOLERANCE
 
 _SEPARATE = {
@@ -79,14 +79,13 @@ class _Observer:
         self.angles: Any = None
         self.heads: list[np.ndarray] = []  # q, k and v as attention got them
         self.options: dict[str, Any] = {}
-        self.joined: Any = None
+        self.merged: Any = None
         self.output_module: Any = None
 
     def run(self, inputs: dict[str, Any]) -> None:
         with evaluating(self.model), intercept([self.module], self._attend), ExitStack() as hooks:
-            hooks.enter_context(
-                self.module.register_forward_pre_hook(self._enter, with_kwargs=True)
-            )
+            on_entry = self.module.register_forward_pre_hook(self._enter, with_kwargs=True)
+            hooks.enter_context(on_entry)
             for linear in self.model.modules():
                 if isinstance(linear, torch.nn.Linear | Conv1D):
                     hooks.enter_context(linear.register_forward_pre_hook(self._project))
@@ -99,19 +98,20 @@ class _Observer:
     def _enter(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for given in *args, kwargs.get("position_embeddings"):
             if isinstance(given, tuple) and len(given) == 2 and all(map(is_tensor, given)):
-                self.angles = self.angles or [_host(x).reshape(x.shape[-2:]) for x in given]
+                self.angles = self.angles or [to_float64(x).reshape(x.shape[-2:]) for x in given]
 
     def _project(self, linear: Any, args: tuple[Any, ...]) -> None:
         if not self.heads and linear in self.names:
             self.products[self.names[linear]] = _product(linear, args[0][0])
-        elif self.heads and self.output_module is None and torch.equal(args[0], self.joined):
+        elif self.heads and self.output_module is None and torch.equal(args[0], self.merged):
             self.output_module = linear
 
     def _attend(self, proceed: Any, _: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
         out = proceed(q, k, v, **options)
         if not self.heads:
-            self.heads, self.joined = [_host(x[0]) for x in (q, k, v)], merge_heads(out)
-            self.options = {n: _host(x) if _is_floats(x) else x for n, x in options.items()}
+            self.heads, self.merged = [to_float64(x[0]) for x in (q, k, v)], merge_heads(out)
+            floats = {n: x for n, x in options.items() if is_tensor(x) and x.is_floating_point()}
+            self.options = options | {name: to_float64(x) for name, x in floats.items()}
         return out
 
 
@@ -119,11 +119,8 @@ def _own_output(model: Any, inputs: dict[str, Any], output_module: Any) -> np.nd
     """A second pass, on the model's own attention code, with none of headwise in it."""
     outputs: list[np.ndarray] = []
     model.set_attn_implementation("eager")
-
-    def keep(_: Any, __: Any, output: Any) -> None:
-        outputs.append(_host(output[0]))
-
-    with torch.no_grad(), output_module.register_forward_hook(keep):
+    hook = output_module.register_forward_hook(lambda _, __, y: outputs.append(to_float64(y[0])))
+    with torch.no_grad(), hook:
         model(**inputs)
     return outputs[0]
 
@@ -157,7 +154,7 @@ def _rebuild(seen: _Observer, output: np.ndarray) -> Parts:
     if options.get("bias") is not None and not options["bias"].any():  # T5's cross-attention
         del options["bias"]
 
-    o = _product(seen.output_module, seen.joined[0])
+    o = _product(seen.output_module, seen.merged[0])
     p = Projections(q.w, k.w, v.w, o.w, len(given_q), b_q=q.b, b_k=k.b, b_v=v.b, b_o=o.b)
     context = None if np.array_equal(q.x, k.x) else k.x
     return Parts(q.x, context, p, adjustments, options, output)
@@ -204,22 +201,15 @@ def _rope_variants(shape: tuple[int, ...], cos: np.ndarray, sin: np.ndarray) -> 
 
 
 def _applying(norm: Any) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda heads: _host(norm(torch.tensor(heads, dtype=torch.float32)))
+    return lambda heads: to_float64(norm(torch.tensor(heads, dtype=torch.float32)))
 
 
 def _product(linear: Any, x: Any) -> _Product:
     w = linear.weight if isinstance(linear, Conv1D) else linear.weight.T
-    return _Product(_host(x), _host(w), None if linear.bias is None else _host(linear.bias))
+    bias = None if linear.bias is None else to_float64(linear.bias)
+    return _Product(to_float64(x), to_float64(w), bias)
 
 
 def _same(ours: np.ndarray, theirs: np.ndarray) -> bool:
     limit = MODEL_TOLERANCE / 10 * abs(theirs).max()
     return ours.shape == theirs.shape and bool(abs(ours - theirs).max() <= limit)
-
-
-def _is_floats(x: Any) -> bool:
-    return is_tensor(x) and x.is_floating_point()
-
-
-def _host(x: Any) -> np.ndarray:
-    return np.array(to_numpy(x), np.float64)

@@ -10,13 +10,12 @@ from headwise.tutorial.steps.untrained import padding_to
 
 with needs_extra("models"):
     import torch
+    from torch.nn import functional as F
 
     from headwise.compat.acceleration import accelerated, attention_modules
     from headwise.heads import pretrained, prompts
     from headwise.heads.recorder import find_layer, watch
     from headwise.tutorial.steps.extraction import dissect
-
-__all__ = ["setting"]
 
 
 def setting(
@@ -43,10 +42,11 @@ def setting(
     tokenizer = pretrained.load_tokenizer(name)
     inputs, padding = _inputs(model, tokenizer, given, context, pad_to)
 
-    notes, crossing = [], _cross_layers(model, inputs)
+    crossing = _cross_layers(model, inputs)
     if layer is None:
         index = crossing[0] if context is not None and crossing else 0
-    notes.append(f"The weights are those of {names[index]}. Layers run from 0 to {len(names) - 1}.")
+    path = names[index]
+    notes = [f"The weights are those of {path}. Layers run from 0 to {len(names) - 1}."]
     if crossing:
         fed = "the context, and the decoder the text"
         if context is None:
@@ -54,17 +54,15 @@ def setting(
         listed = ", ".join(map(str, crossing))
         notes.append(f"The encoder reads {fed}. The cross-attention layers are {listed}.")
 
-    parts = dissect(model, inputs, names[index], modules[names[index]])
+    parts = dissect(model, inputs, path, modules[path])
 
     def side(vectors: np.ndarray, decoder: bool) -> Tokens:
         ids = inputs["decoder_input_ids" if decoder else "input_ids"][0].tolist()
         if len(ids) != len(vectors):
-            raise ValueError(
-                f"cannot follow {names[index]}: it gets {len(vectors)} rows for {len(ids)} tokens"
-            )
+            raise ValueError(f"cannot trace {path}: got {len(vectors)} rows for {len(ids)} tokens")
         return Tokens(vectors, _words(tokenizer, ids), ids, 0 if decoder else padding)
 
-    in_decoder = bool(crossing) and modules[names[index]] not in set(model.get_encoder().modules())
+    in_decoder = bool(crossing) and modules[path] not in set(model.get_encoder().modules())
     table = tuple(model.get_input_embeddings().weight.shape)
     return Setting(
         side(parts.x, in_decoder),
@@ -72,7 +70,7 @@ def setting(
         None if parts.context is None else side(parts.context, False),
         parts.options,
         parts.adjustments,
-        Origin(name, index, names[index], table, parts.output),
+        Origin(name, index, path, table, parts.output),
         tuple(notes),
     )
 
@@ -103,13 +101,10 @@ def _inputs(
     padding = padding_to(pad_to, n)
     _refuse_too_long(model, n + padding)
     if padding:
-        filler = next(
-            i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None
-        )
+        pad_id = tokenizer.pad_token_id
+        pad_id = (tokenizer.eos_token_id or 0) if pad_id is None else pad_id
         inputs["attention_mask"] = (torch.arange(n + padding) < n).long()[None]
-        inputs["input_ids"] = torch.nn.functional.pad(
-            inputs["input_ids"], (0, padding), value=filler
-        )
+        inputs["input_ids"] = F.pad(inputs["input_ids"], (0, padding), value=pad_id)
     return inputs | prompts.frugal(model, use_cache=False, logits_to_keep=1), padding
 
 

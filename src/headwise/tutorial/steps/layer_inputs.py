@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headwise.core.arrays import Array, to_numpy
 from headwise.core.errors import DENSE_LIMIT, check_dense
 from headwise.layer import Projections
 
@@ -29,6 +30,10 @@ class Tokens(NamedTuple):
             return [word.strip() or repr(word) for word in self.words]
         real = range(self.n) if self.ids is None else self.ids
         return [*map(str, real[: self.n - self.padding]), *["<pad>"] * self.padding]
+
+    def broadcast(self, lead: Sequence[int]) -> "Tokens":
+        shape = *lead, *self.vectors.shape[-2:]
+        return self._replace(vectors=np.broadcast_to(self.vectors, shape))
 
 
 class Adjustment(NamedTuple):
@@ -81,3 +86,8 @@ def refuse_too_large(
     check_dense("a trace with scores", (*lead, heads, n_q, n_k), 8 * copies, limit, mend)
     rows = math.prod(lead) * max(n_q, n_k)
     check_dense("a trace with vectors", (rows, width), 8 * copies, limit, mend)
+
+
+def to_float64(x: Array) -> np.ndarray:
+    """A copy, so that a trace does not change when its inputs are trained further."""
+    return np.array(to_numpy(x), np.float64)

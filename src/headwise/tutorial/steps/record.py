@@ -1,5 +1,7 @@
 """A computed setting, with what the terminal, the page and the answers all need from it."""
 
+from typing import Any
+
 import numpy as np
 
 from headwise.core.arrays import whole_number
@@ -12,6 +14,12 @@ MODEL_TOLERANCE = 1e-3  # of the largest value: the model ran in float32, the tr
 
 def largest_difference(a: np.ndarray, b: np.ndarray) -> float:
     return float(abs(a - b).max())
+
+
+def metadata(step: Step) -> dict[str, Any]:
+    """Everything but the values, as plain data."""
+    shape = {"axes": list(step.axes), "shape": list(step.shape)}
+    return {"name": step.name, **shape, "formula": step.formula, "sentence": step.sentence}
 
 
 class Record:
@@ -40,11 +48,10 @@ class Record:
         p = self.setting.p
         return {"d_k": p.d_head, "d_v": p.d_value}.get(axis.partition("*")[2])
 
-    def check_head(self, head: int) -> int:
+    def check_head(self, head: int) -> None:
         heads = self.setting.p.n_heads
         if not 0 <= whole_number("head", head) < heads:
             raise ValueError(f"there is no head {head}; this layer has heads 0 to {heads - 1}")
-        return head
 
     def checks(self) -> list[str]:
         """What the steps were compared with."""

@@ -1,7 +1,7 @@
 """Inputs and weights made from a seed, so that a trace needs no download."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,24 +18,6 @@ NOTE = (
     "The weights are untrained (random, seed {seed}): the arithmetic is real, but the pattern of "
     "attention means nothing."
 )
-
-
-class Sizes(NamedTuple):
-    """The arguments of `Projections.random`, any of which may be left to its default."""
-
-    d_model: int | None = None
-    n_heads: int | None = None
-    d_head: int | None = None
-    d_value: int | None = None
-    n_kv_heads: int | None = None
-    d_context: int | None = None
-    d_out: int | None = None
-
-    def settled(self) -> tuple[Any, ...]:
-        kv_heads = self.n_kv_heads or 1
-        heads = self.n_heads or (max(kv_heads, HEADS) if self.d_model else kv_heads * HEADS)
-        d_model = self.d_model or heads * (self.d_head or (4 if heads == 3 else 3))
-        return d_model, heads, *self[2:]
 
 
 def words_of(name: str, text: str) -> list[str]:
@@ -71,24 +53,28 @@ def padding_to(length: int | None, n: int) -> int:
 
 def setting(
     given: str | list[int] | tuple[int, ...],
-    sizes: Sizes,
-    *,
-    context: str | None = None,
-    pad_to: int | None = None,
-    causal: bool = False,
-    seed: int = 0,
+    sizes: dict[str, Any],
+    context: str | None,
+    pad_to: int | None,
+    causal: bool,
+    seed: int,
 ) -> Setting:
-    """From a text, a list of ids, or a tuple ([batch,] tokens) that asks for random vectors."""
+    """From a text, a list of ids, or a tuple ([batch,] tokens) that asks for random vectors.
+
+    `sizes` has the arguments of `Projections.random`, with None for a default.
+    """
     words = words_of("the text", given) if isinstance(given, str) else None
     context_words = [] if context is None else words_of("the context", context)
     *lead, n = given if isinstance(given, tuple) else (len(words or given),)
     padding = padding_to(pad_to, n)
 
-    shapes = projection_shapes(*sizes.settled())
-    mend = "Choose smaller sizes."
+    kv_heads, d_model = sizes["n_kv_heads"] or 1, sizes["d_model"]
+    heads = sizes["n_heads"] or (max(kv_heads, HEADS) if d_model else kv_heads * HEADS)
+    d_model = d_model or heads * (sizes["d_head"] or (4 if heads == 3 else 3))
+    sizes = sizes | {"d_model": d_model, "n_heads": heads}
+    shapes = projection_shapes(**sizes)
     for part, shape in zip("qkvo", shapes, strict=True):
-        check_dense(f"four matrices like W_{part}", shape, 8 * 4, DENSE_LIMIT, mend)
-    d_model, heads = sizes.settled()[:2]
+        check_dense(f"four matrices like W_{part}", shape, 8 * 4, DENSE_LIMIT, "Use smaller sizes.")
     n_k = len(context_words) or n + padding
     refuse_too_large(lead, heads, n + padding, n_k, max(map(max, shapes)))
 
@@ -104,7 +90,7 @@ def setting(
     source = None
     if context_words:
         source = embed([known[word] for word in context_words], d_model, seed, context_words)
-        source = source._replace(vectors=np.broadcast_to(source.vectors, (*lead, n_k, d_model)))
+        source = source.broadcast(lead)
 
     options: dict[str, Any] = {}
     if causal:  # the last real query stands on the last real key, however much padding follows
@@ -112,5 +98,5 @@ def setting(
     if padding and source is None:
         unpadded = masks.lengths([n])
         options["mask"] = options["mask"] & unpadded if causal else unpadded
-    p = Projections.random(*sizes.settled(), seed=seed)  # type: ignore[misc]
+    p = Projections.random(**sizes, seed=seed)
     return Setting(x, p, source, options, notes=(NOTE.format(seed=seed),))

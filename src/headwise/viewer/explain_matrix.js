@@ -151,7 +151,7 @@ class Matrix {
   }
 
   within(place) {
-    return place.map((index, side) => Math.min(Math.max(index, 0), this.size[side] - 1));
+    return place.map((index, side) => clamp(index, 0, this.size[side] - 1));
   }
 
   /** Frame a region of the array, as far as the page holds it. */
