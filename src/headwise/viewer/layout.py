@@ -24,7 +24,7 @@ def table(
     for row, style in zip_longest(rows, styles[: len(rows)]):
         grid.add_row(*map(Text.assemble, row), style=style)
     if align[-1] == "<":
-        excess = Console(width=_UNLIMITED).measure(grid).maximum - width
+        excess = _console(_UNLIMITED).measure(grid).maximum - width
         grid.columns[-1].max_width = max(max(cell_len(str(row[-1])) for row in rows) - excess, 20)
     return _render(grid, _UNLIMITED)
 
@@ -35,8 +35,13 @@ def side_by_side(blocks: Sequence[Sequence[Text]], width: int, gap: int) -> list
     return _render(Columns(map(Text("\n").join, blocks), padding=(1, gap)), max(width, widest))
 
 
+def _console(width: int) -> Console:
+    # Without a height too, Rich ignores the width where TERM=dumb.
+    return Console(width=width, height=25, legacy_windows=False)
+
+
 def _render(renderable: RenderableType, width: int) -> list[Text]:
-    rendered = Console(width=width, legacy_windows=False).render_lines(renderable, pad=False)
+    rendered = _console(width).render_lines(renderable, pad=False)
     lines = [Text.assemble(*((part.text, part.style or "") for part in line)) for line in rendered]
     for line in lines:
         line.rstrip()
