@@ -17,7 +17,7 @@ _MOVED = {
     "summary": "core.summary Summary",
     "tracing": "",
     "tracing.costs": "tutorial.steps.costs Costs",
-    "tracing.record": "tutorial.steps.record Record",
+    "tracing.record": "tutorial.steps.record Record=TraceRecord",
     "tracing.report": "tutorial.grader.report Example Report",
     "tracing.setting": "tutorial.steps.layer_inputs Setting Tokens",
     "tracing.steps": "tutorial.steps.computation Computation Computed Step",

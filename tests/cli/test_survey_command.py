@@ -55,6 +55,13 @@ def test_the_table_json_and_csv_hold_the_same_scores(run):
     assert line.split()[5] == f"{expected:.3f}"
 
 
+def test_a_narrow_terminal_neither_wraps_nor_truncates_the_table(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    wide = run("t5", STORY).stdout
+    monkeypatch.setenv("COLUMNS", "20")
+    assert run("t5", STORY).stdout == wide
+
+
 def test_sorting_and_choosing(run):
     heads = report(run("t5", "--json", "--layers", "1-2", "--sort", "distance"))["heads"]
     distances = [head["distance"] for head in heads]
@@ -166,15 +173,15 @@ def test_an_image_of_any_mode_and_size(run):
         (["gpt2", "--file", "wide.txt"], "save it as UTF-8"),
         (["gpt2", " "], "the text is empty"),
         (["gpt2", "a\udcff"], "not valid UTF-8"),
-        (["gpt2", "a", "--file", "empty.txt"], "give one input"),
-        (["gpt2", "--answer", "a"], "needs the text"),
+        (["gpt2", "a", "--file", "empty.txt"], "only one of"),
+        (["gpt2", "--answer", "a"], "requires a text"),
         (["gpt2", "--json", "out.json"], "--json > out.json"),
         (["gpt2", "--sort", "size"], "induction"),
         (["gpt2", "--layers", "7"], "no layer 7"),
-        (["gpt2", "--html", "nowhere/page.html"], "no folder nowhere"),
+        (["gpt2", "--html", "nowhere/page.html"], "nowhere does not exist"),
         (["gpt2", "--file", "story.txt", "--csv", "story.txt"], "given twice"),
         (["gpt2", "a", "--ablate"], "too short"),
-        (["gpt2", "--mode", "mean"], "give --ablate too"),
+        (["gpt2", "--mode", "mean"], "requires --ablate"),
         (["gpt2", "--image", "binary"], "give it a text"),
         (["vit", "--image", "binary"], "cannot be read as an image"),
         (["vit", "some text"], "give it an image"),

@@ -215,23 +215,23 @@ def test_decoding_token_by_token_equals_one_causal_pass(dtype):
     ("change", "message"),
     [
         ({"cache_seqlens": torch.tensor([1, 7])}, "full: sequence 1 needs 9 tokens"),
-        ({"cache_seqlens": -1}, "holds -1"),
-        ({"cache_seqlens": 2**63 - 1}, "outside 0 to"),
-        ({"cache_seqlens": torch.tensor([1, 2, 3])}, r"calls for \(2,\)"),
+        ({"cache_seqlens": -1}, "got -1"),
+        ({"cache_seqlens": 2**63 - 1}, "must be in 0 to"),
+        ({"cache_seqlens": torch.tensor([1, 2, 3])}, r"shape \(2,\)"),
         ({"cache_seqlens": torch.tensor([1.0, 2.0])}, "whole numbers"),
-        ({"cache_seqlens": None}, "need cache_seqlens"),
-        ({"block_table": torch.tensor([[0], [4]])}, "holds 4 for sequence 1"),
-        ({"block_table": torch.tensor([[0, -1], [1, 2]]), "cache_seqlens": 7}, "holds -1"),
+        ({"cache_seqlens": None}, "cache_seqlens is required"),
+        ({"block_table": torch.tensor([[0], [4]])}, "contains 4 for sequence 1"),
+        ({"block_table": torch.tensor([[0, -1], [1, 2]]), "cache_seqlens": 7}, "contains -1"),
         ({"block_table": torch.tensor([[0, 0], [1, 2]]), "cache_seqlens": 8}, "more than once"),
         ({"block_table": torch.tensor([[0], [0]])}, "more than once"),
-        ({"block_table": torch.tensor([0, 1])}, "a row of pages"),
+        ({"block_table": torch.tensor([0, 1])}, "2, pages"),
         ({"block_table": torch.tensor([[0], [1]]), "cache_seqlens": 8}, "full"),
-        ({"cache_batch_idx": torch.tensor([0, 4])}, "holds 4"),
-        ({"cache_leftpad": torch.tensor([0, 4])}, "counts the padding"),
-        ({"rotary_cos": torch.ones(4, 2), "rotary_sin": torch.ones(4, 2)}, "at least 5 positions"),
-        ({"rotary_cos": torch.ones(8, 2)}, "go together"),
+        ({"cache_batch_idx": torch.tensor([0, 4])}, "contains 4"),
+        ({"cache_leftpad": torch.tensor([0, 4])}, "includes the padding"),
+        ({"rotary_cos": torch.ones(4, 2), "rotary_sin": torch.ones(4, 2)}, "at least 5 rows"),
+        ({"rotary_cos": torch.ones(8, 2)}, "passed together"),
         ({"v": None}, "both k and v"),
-        ({"v": torch.ones(2, 2, 1, SIZE)}, "call for"),
+        ({"v": torch.ones(2, 2, 1, SIZE)}, "v must have shape"),
         ({"v": torch.ones(2, 2, 2, SIZE).half()}, "float16"),
         ({"q": torch.ones(2, 2, 3, SIZE)}, "not a multiple"),
         ({"alibi_slopes": torch.ones(3)}, "heads"),
@@ -277,7 +277,7 @@ def test_unpadding_and_padding_again():
     *_, cu, longest, used = bert_padding.unpad_input(x, mask.bool(), 1 - mask)
     assert (cu.tolist(), longest, used.tolist()) == ([0, 4, 8], 4, [2, 3])
     assert_close(bert_padding.index_first_axis_residual(x, torch.tensor([1])), (x[1:], x))
-    with pytest.raises(ShapeError, match="one entry for each token"):
+    with pytest.raises(ShapeError, match="batch, tokens"):
         bert_padding.unpad_input(x, mask[:, :3])
     with pytest.raises(ValueError, match="0 for padding"):
         bert_padding.unpad_input(x, mask.log())

@@ -313,9 +313,9 @@ def test_parameters_get_what_their_names_ask_for(fn, name):
 
 
 def test_refuses_what_it_cannot_check():
-    with pytest.raises(ValueError, match="as scale; give it a default"):
+    with pytest.raises(ValueError, match="need defaults: scale"):
         headwise.check(lambda q, k, v, scale: plain(q, k, v, 1 / scale))
-    with pytest.raises(ValueError, match="give the kind"):
+    with pytest.raises(ValueError, match="set kind to"):
         headwise.check(lambda x: x)
     with pytest.raises(ValueError, match="attention, layer, split, merge"):
         headwise.check(split, "fold")
@@ -353,7 +353,7 @@ def test_command(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("source", "target", "message"),
     [
-        (b"", "gone.py:f", "there is no file"),
+        (b"", "gone.py:f", "file not found"),
         (b"def f(q, k, v): ...", "a.py", "its functions are: f"),
         (b"def f(q, k, v): ...", "a.py:g", "has no function g"),
         (b"def f(:", "a.py:f", "SyntaxError"),

@@ -112,13 +112,13 @@ def test_a_wrong_kernel_is_noticed(monkeypatch):
     ("x", "options", "message"),
     [
         (np.ones(6), {}, "tokens, width"),
-        (np.ones((0, 6)), {}, "a token or more"),
+        (np.ones((0, 6)), {}, "non-empty"),
         (np.ones((3, 7)), {}, "w_q takes 6"),
         (" ", {}, "is empty"),
         (np.broadcast_to(1.0, (10**6, 6)), {}, "over the limit"),
         (np.ones((3, 6)), {"max_bytes": 100}, "over the limit"),
         (np.ones((2, 3, 6)), {"context": np.ones((3, 3, 6))}, "batch axes"),
-        (np.ones((3, 6)), {"causal": True}, "takes no causal"),
+        (np.ones((3, 6)), {"causal": True}, "unknown option 'causal'"),
     ],
 )
 def test_bad_input(x, options, message):

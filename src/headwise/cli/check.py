@@ -47,18 +47,18 @@ def _load(target: str) -> Callable[..., Any]:
         file, name = target, ""
     path = Path(file)
     if not path.is_file():
-        raise ValueError(f"there is no file {file}; give FILE.py:FUNCTION")
+        raise ValueError(f"file not found: {file}; expected FILE.py:FUNCTION")
     if path.suffix == ".ipynb":
         raise ValueError("check reads Python files; in a notebook, call headwise.check(function)")
     sys.path.insert(0, str(path.resolve().parent))  # as `python FILE.py` does
     try:
         names = runpy.run_path(file, run_name=_MODULE)
     except (Exception, SystemExit) as error:
-        mend = "; save it as UTF-8" if "null bytes" in str(error) else ""
-        raise ValueError(f"{file} cannot be run: {learner.describe(error)}{mend}") from None
+        fix = "; save it as UTF-8" if "null bytes" in str(error) else ""
+        raise ValueError(f"{file} cannot be run: {learner.describe(error)}{fix}") from None
     if not callable(names.get(name)):
         functions = {n: x for n, x in names.items() if callable(x)}
         own = [n for n, x in functions.items() if getattr(x, "__module__", "") == _MODULE]
-        problem = f"{file} has no function {name}" if name else f"name one, as {file}:FUNCTION"
+        problem = f"{file} has no function {name}" if name else f"expected {file}:FUNCTION"
         raise ValueError(f"{problem}; its functions are: {', '.join(own) or 'none'}")
     return names[name]

@@ -1,4 +1,4 @@
-"""How every command speaks: results to stdout, progress and mistakes to stderr."""
+"""What the commands share. Results go to stdout; progress and errors go to stderr."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from rich.console import Console
 
 from headwise.viewer.text import printable
 
-_MISTAKES = ValueError, TypeError, OSError, ModuleNotFoundError, MemoryError
+_USER_ERRORS = ValueError, TypeError, OSError, ModuleNotFoundError, MemoryError
 
 
 def option(metavar: str, meaning: str, **settings: Any) -> Any:
@@ -38,19 +38,19 @@ def print_json(fields: dict[str, Any]) -> None:
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """Turn a user's mistake into a short message and exit status 1. Every command runs in this."""
+    """Turn a user's error into a short message and exit status 1. Every command runs in this."""
     try:
         yield
     except BrokenPipeError:
         raise  # the reader left, as `head` does; Typer ends quietly
-    except _MISTAKES as error:
+    except _USER_ERRORS as error:
         progress(f"headwise: {_describe(error)}")
         raise typer.Exit(1) from None
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, MemoryError):
-        return f"out of memory; choose smaller sizes or a shorter input. {error}".strip()
+        return f"out of memory; use smaller sizes or a shorter input. {error}".strip()
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
     return str(error)

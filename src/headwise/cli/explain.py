@@ -20,10 +20,8 @@ DEFAULT_TOKENS = 5
 
 def _size(meaning: str, least: int = 1) -> Any:
     def within_bounds(value: int | None) -> int | None:
-        if value is not None and value < least:
-            raise typer.BadParameter(f"it must be at least {least}")
-        if value is not None and value > MAX_TOKENS:
-            raise typer.BadParameter(f"it is over the limit of {MAX_TOKENS:,}")
+        if value is not None and not least <= value <= MAX_TOKENS:
+            raise typer.BadParameter(f"must be between {least} and {MAX_TOKENS:,}")
         return value
 
     return option("N", meaning, callback=within_bounds)
@@ -44,7 +42,7 @@ def explain(
     d_head: Annotated[int | None, _size("d_k. By default d_model / heads.")] = None,
     d_value: Annotated[int | None, _size("d_v. By default d_k.")] = None,
     d_out: Annotated[int | None, _size("The output's width. By default d_model.")] = None,
-    kv_heads: Annotated[int | None, _size("Key and value heads, if they are fewer.")] = None,
+    kv_heads: Annotated[int | None, _size("KV heads, for GQA. By default --heads.")] = None,
     seed: Annotated[int | None, _size("Draw other untrained weights.", least=0)] = None,
     model: Annotated[str | None, option("NAME", "A pretrained model, or its folder.")] = None,
     layer: Annotated[str | None, option("N", "The model's layer, by index or name.")] = None,
@@ -72,7 +70,9 @@ def explain(
         setting = untrained.setting(given, sizes, context, pad_to, causal, seed or 0)
     else:
         sizes |= {"heads": heads, "kv_heads": kv_heads, "tokens": tokens, "batch": batch}
-        _refuse_with_model(**sizes, seed=seed, causal=causal or None)
+        for name, value in (sizes | {"seed": seed, "causal": causal or None}).items():
+            if value is not None:
+                raise ValueError(f"--{name.replace('_', '-')} cannot be used with --model")
         assert not isinstance(given, tuple)
         setting = _pretrained(model, layer, given, context, pad_to)
 
@@ -106,29 +106,15 @@ def _input(
 ) -> str | list[int] | tuple[int, ...]:
     random = tokens is not None or batch is not None
     if (text is not None) + (ids is not None) + random > 1:
-        raise ValueError(
-            "give one input: a text, or ids joined by commas as in --ids 2,54, or --tokens and "
-            "--batch for random vectors"
-        )
+        raise ValueError("pass only one of: a text, --ids (as in --ids 2,54), or --tokens/--batch")
     if random:
         return (*([batch] if batch else []), tokens or DEFAULT_TOKENS)
     if ids is None:
         return untrained.TEXT if text is None else text
     numbers = re.findall(r"[^\s,\[\]]+", ids)
     if not numbers or not all(re.fullmatch(r"[0-9]{1,15}", number) for number in numbers):
-        raise ValueError(
-            f"--ids takes whole numbers from 0, of up to 15 digits, such as 2,54; got {ids!r}"
-        )
+        raise ValueError(f"--ids must be non-negative integers of at most 15 digits, got {ids!r}")
     return list(map(int, numbers))
-
-
-def _refuse_with_model(**given: Any) -> None:
-    for name, value in given.items():
-        if value is not None:
-            raise ValueError(
-                f"--{name.replace('_', '-')} cannot go with --model, which has its own sizes, "
-                "weights and mask, and reads a text or ids"
-            )
 
 
 def _pretrained(

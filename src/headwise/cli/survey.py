@@ -52,11 +52,11 @@ def survey(
         raise ValueError(f"--json prints to standard output; to save it, use: --json > {text}")
     text = _text(text, file, image, answer)
     if mode not in (None, "zero", "mean"):
-        raise ValueError(f"--mode is zero or mean, not {mode!r}")
+        raise ValueError(f"--mode must be zero or mean, got {mode!r}")
     if mode is not None and not ablate:
-        raise ValueError("--mode says how to ablate; give --ablate too")
+        raise ValueError("--mode requires --ablate")
     if port is not None and not serve:
-        raise ValueError("--port says where to serve; give --serve too")
+        raise ValueError("--port requires --serve")
     order = _order(sort, ablate)
     _check_outputs([path for path in (csv, html) if path], file or image)
     chosen = None if layers is None else _layer_list(layers)
@@ -115,7 +115,7 @@ def _order(sort: str | None, ablate: bool) -> str | None:
         if sort.replace("-", "_") in (name, heading):
             return name
     names = ", ".join(survey_tables.COLUMNS)
-    raise ValueError(f"--sort takes one of {names}, or loss with --ablate; not {sort!r}")
+    raise ValueError(f"--sort must be one of {names}, or loss with --ablate; got {sort!r}")
 
 
 def _prompt(
@@ -155,7 +155,7 @@ def _text(
     text: str | None, file: Path | None, image: Path | None, answer: str | None
 ) -> str | None:
     if sum(given is not None for given in (text, file, image)) > 1:
-        raise ValueError("give one input: a text, --file or --image")
+        raise ValueError("pass only one of: a text, --file or --image")
     if image is not None:
         image.open("rb").close()  # fail before the model is loaded
     if file is not None:
@@ -164,11 +164,11 @@ def _text(
         console.progress(f"Taking {text!r} as the text. To read that file, use --file or --image.")
     for what, words in (file or "the text", text), ("the answer", answer):
         if words is not None and not words.strip():
-            raise ValueError(f"{what} is empty; give some words")
+            raise ValueError(f"{what} is empty")
         if words is not None and re.search("[\ud800-\udfff]", words):
             raise ValueError(f"{what} is not valid UTF-8; check the terminal's encoding")
     if answer is not None and text is None:
-        raise ValueError("--answer needs the text that it answers; give a text or --file")
+        raise ValueError("--answer requires a text or --file")
     return text
 
 
@@ -182,7 +182,7 @@ def _read(file: Path) -> str:
     if "\0" in text:
         raise ValueError(refusal)
     if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"{file} is past the limit of {MAX_CHARACTERS:,} characters; give a part")
+        raise ValueError(f"{file} is over the limit of {MAX_CHARACTERS:,} characters")
     return text
 
 
@@ -191,9 +191,9 @@ def _check_outputs(paths: list[Path], source: Path | None) -> None:
     taken = [source.resolve()] if source else []
     for path in paths:
         if path.is_dir():
-            raise ValueError(f"{path} is a folder; give the name of a file to write")
+            raise ValueError(f"{path} is a directory; expected a file name")
         if not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+            raise ValueError(f"cannot write {path}: directory {path.parent} does not exist")
         if path.resolve() in taken:
             raise ValueError(f"{path} is given twice; each input and output needs its own file")
         taken.append(path.resolve())

@@ -1,11 +1,12 @@
 """Rotary position embedding (RoPE), for NumPy arrays and torch tensors."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from headwise.core.arrays import Array, is_tensor
 
 
-class Rope(NamedTuple):
+@dataclass(frozen=True)
+class Rope:
     """Rotates pairs among a head's first `rotary_dim` features. The others pass through."""
 
     cos: Array  # (..., rotary_dim / 2), broadcast against the input

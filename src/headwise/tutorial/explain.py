@@ -40,9 +40,9 @@ def explain(
         max_bytes: A trace that would take more is refused before it is computed.
     """
     if not isinstance(p, Projections):
-        raise TypeError(f"p must be headwise.Projections, not {type(p).__name__}")
+        raise TypeError(f"p must be a headwise.Projections, got {type(p).__name__}")
     if unknown := sorted(set(options) - {*Options._fields, "backend"}):
-        raise TypeError(f"explain takes no {unknown[0]}; its options are {Options._fields}")
+        raise TypeError(f"unknown option {unknown[0]!r}; the options are {Options._fields}")
     given = {"x": x} if context is None else {"x": x, "context": context}
     texts = {name: untrained.words_of(name, v) for name, v in given.items() if isinstance(v, str)}
     arrays = {name: _vectors(name, v) for name, v in given.items() if name not in texts}

@@ -6,7 +6,7 @@ import numpy as np
 
 from headwise.core.rope import Rope
 from headwise.tutorial.steps import costs, formulas
-from headwise.tutorial.steps.record import Record, metadata
+from headwise.tutorial.steps.record import TraceRecord, metadata
 from headwise.viewer import page
 
 PARTS = "explain.html", "explain.css", "explain_sources.js", "explain_matrix.js", "explain.js"
@@ -16,7 +16,7 @@ MAX_HEADS = 16
 MAX_WIDTH = 768
 
 
-def draw(record: Record) -> str:
+def draw(record: TraceRecord) -> str:
     setting, p = record.setting, record.setting.p
     arrays: dict[str, dict[str, Any]] = {}
     steps = []
@@ -59,7 +59,7 @@ def draw(record: Record) -> str:
     if any(np.shape(array["held"]) != array["shape"] for array in arrays.values()):
         notes.append(
             f"Abridged: the page holds the first {MAX_TOKENS} tokens, {MAX_HEADS} heads and "
-            f"{MAX_WIDTH} places of a row. Every number was computed from the whole."
+            f"{MAX_WIDTH} columns. Every number was computed from the whole."
         )
     call = record.done.call
     data = {
@@ -87,7 +87,7 @@ def draw(record: Record) -> str:
     return page.render(formulas.title(setting), PARTS, data)
 
 
-def _limit(record: Record, axis: str) -> int:
+def _limit(record: TraceRecord, axis: str) -> int:
     if axis in ("tokens", "n_q", "n_k"):
         return MAX_TOKENS
     if axis in ("heads", "kv_heads"):

@@ -10,7 +10,7 @@ from headwise.tutorial.render import query_path, questions, walkthrough
 from headwise.tutorial.steps import costs, formulas
 from headwise.tutorial.steps.computation import Step
 from headwise.tutorial.steps.layer_inputs import Setting
-from headwise.tutorial.steps.record import Record, metadata
+from headwise.tutorial.steps.record import TraceRecord, metadata
 from headwise.viewer import page
 from headwise.viewer.files import write_atomically
 from headwise.viewer.text import plain_numbers
@@ -22,7 +22,7 @@ class Trace:
     """The steps of one layer, in order and by name: `trace["scores"].values`."""
 
     def __init__(self, setting: Setting) -> None:
-        self._record = Record(setting)
+        self._record = TraceRecord(setting)
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -62,7 +62,7 @@ class Trace:
         return str(questions.answer(self._record, str(topic)))
 
     def follow(self, token: str | int, head: int = 0) -> str:
-        """One query's way through one head. `token` is a word, or a position."""
+        """One query's path through one head. `token` is a word, or a position."""
         which = token if isinstance(token, str) else f"@{token}"
         return str(query_path.follow(self._record, which, head))
 
@@ -73,8 +73,8 @@ class Trace:
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON. A hidden score, like any number that is not finite, is None."""
         numbers = sum(step.values.size for step in self)
-        mend = "Choose smaller sizes, or read trace[name].values in Python."
-        check_dense("the trace as plain data", (numbers,), _BYTES_AS_JSON, DENSE_LIMIT, mend)
+        fix = "Use smaller sizes, or read trace[name].values in Python."
+        check_dense("the trace as plain data", (numbers,), _BYTES_AS_JSON, DENSE_LIMIT, fix)
         record, spent = self._record, self.costs
         origin = record.setting.origin
         model = origin and {"name": origin.model, "layer": origin.layer, "module": origin.module}

@@ -14,7 +14,7 @@ function colourAsHead(node, head) {
   return node;
 }
 
-/** The value that gets the full colour. Outliers are left out, or they would bleach the rest. */
+/** The value that gets the full colour. Outliers are left out, or they would wash out the rest. */
 function fullScale(array) {
   if (array.fullScale === undefined) {
     const { values } = array.held, stride = Math.floor(values.length / 20000) | 1;

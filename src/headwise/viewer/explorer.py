@@ -26,7 +26,7 @@ _TOP_STEPS = 200  # a strongest key's weight is a byte, in halves of a percent
 
 
 class Plan(NamedTuple):
-    """What the page keeps of a layer: every weight if `dense` names a type, or else a summary."""
+    """What the page keeps of a layer: every weight if `dense` names a dtype, or else a summary."""
 
     dense: str | None = None
     grid: tuple[int, int] = (1, 1)
@@ -39,29 +39,29 @@ def render(data: dict[str, Any], live: bool = False) -> str:
 
 
 def plan(shapes: list[tuple[int, ...]], size: int) -> list[Plan]:
-    """Share `size` bytes of page among layers of (heads, n_q, n_k). Small ones leave their rest."""
+    """Share `size` bytes of page among layers of (heads, n_q, n_k). Small ones pass on the rest."""
     room = max(size, 0) * 3 // 4  # base64
     plans = [Plan()] * len(shapes)
     order = sorted(range(len(shapes)), key=lambda i: np.prod(shapes[i], dtype=float))
     for done, i in enumerate(order):
         share = room // (len(shapes) - done)
-        same = [plans[j] for j in order[:done] if shapes[j] == shapes[i]]  # equals look alike
+        same = [plans[j] for j in order[:done] if shapes[j] == shapes[i]]  # one plan per shape
         plans[i] = same[0] if same else _fit(shapes[i], share)
         room -= _bytes(shapes[i], plans[i])
     return plans
 
 
 def encode(weights: np.ndarray, hidden: np.ndarray, dtype: str) -> np.ndarray:
-    """Square roots as whole numbers, which keeps small weights. 0 is hidden; the largest, NaN."""
+    """Square roots as integers, which keeps small weights. 0 is hidden; the largest, NaN."""
     largest = np.iinfo(dtype).max
     codes = 1 + np.rint(np.sqrt(weights.clip(0, 1)) * (largest - 2))
     return np.where(hidden, 0, np.nan_to_num(codes, nan=largest)).astype(dtype)
 
 
 def encode_top(keys: np.ndarray, weights: np.ndarray, n_k: int) -> dict[str, np.ndarray]:
-    """Keys count from 1 here, so that 0 is a spare slot."""
+    """Keys count from 1 here, so that 0 is an unused slot."""
     steps = np.rint(np.nan_to_num(weights) * _TOP_STEPS)
-    return {"keys": (keys + 1).astype(_key_type(n_k)), "weights": steps.astype(np.uint8)}
+    return {"keys": (keys + 1).astype(np.min_scalar_type(n_k)), "weights": steps.astype(np.uint8)}
 
 
 def _fit(shape: tuple[int, ...], room: int) -> Plan:
@@ -82,9 +82,5 @@ def _bytes(shape: tuple[int, ...], plan: Plan) -> int:
     heads, n_q, n_k = shape
     if plan.dense:
         return heads * n_q * n_k * np.dtype(plan.dense).itemsize
-    top = n_q * plan.top_k * (_key_type(n_k).itemsize + 1)
+    top = n_q * plan.top_k * (np.min_scalar_type(n_k).itemsize + 1)
     return heads * (2 * plan.grid[0] * plan.grid[1] + top)
-
-
-def _key_type(n_k: int) -> np.dtype:
-    return np.min_scalar_type(n_k)

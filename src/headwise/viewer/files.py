@@ -1,4 +1,4 @@
-"""Saving a file whole or not at all."""
+"""Atomic file writes."""
 
 import os
 import secrets
@@ -14,14 +14,14 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
         target.write_bytes(data)
         return
     target = target.resolve()  # through a link, not over it
-    draft = target.with_name(f".headwise-{secrets.token_hex(8)}")
+    temporary = target.with_name(f".headwise-{secrets.token_hex(8)}")
     try:
-        draft.write_bytes(data)
+        temporary.write_bytes(data)
         if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        if draft.exists():
-            draft.unlink()
+        if temporary.exists():
+            temporary.unlink()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 # JavaScript has a typed array for each of these.
-_PACKED_TYPES = "float32", "float64", "int8", "int16", "int32", "uint8", "uint16", "uint32"
+_PACKED_DTYPES = "float32", "float64", "int8", "int16", "int32", "uint8", "uint16", "uint32"
 
 
 def render(title: str, parts: Sequence[str], data: Any, *, live: bool = False) -> str:
@@ -52,13 +52,12 @@ def render(title: str, parts: Sequence[str], data: Any, *, live: bool = False) -
 
 def to_json(data: Any) -> str:
     """JSON that is safe inside a <script>. `parseData` in common.js reads it, arrays included."""
-    return json.dumps(data, default=_pack, allow_nan=False, separators=(",", ":")).replace(
-        "<", "\\u003c"
-    )
+    text = json.dumps(data, default=_pack, allow_nan=False, separators=(",", ":"))
+    return text.replace("<", "\\u003c")
 
 
 def in_notebook(page: str, title: str, height: int = 720) -> str:
-    """The page in a sandboxed frame, for `_repr_html_`: it and the notebook cannot touch."""
+    """The page in a sandboxed frame, for `_repr_html_`: isolated from the notebook."""
     frame = (
         f'<iframe title="{html.escape(title)}" sandbox="allow-scripts allow-downloads" '
         f'style="width:100%;height:{height}px;border:0" srcdoc="{html.escape(page)}"></iframe>'
@@ -71,9 +70,9 @@ def _pack(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, np.ndarray):
-        raise TypeError(f"a page takes plain data and NumPy arrays, not {type(value).__name__}")
+        raise TypeError(f"page data must be JSON types or NumPy arrays, got {type(value).__name__}")
     name = value.dtype.name
-    if name not in _PACKED_TYPES:
+    if name not in _PACKED_DTYPES:
         name = {"b": "uint8", "i": "int32", "u": "uint32", "f": "float32"}[value.dtype.kind]
     raw = value.astype(np.dtype(name).newbyteorder("<"), copy=False).tobytes()
     return {"$array": name, "shape": value.shape, "base64": base64.b64encode(raw).decode()}

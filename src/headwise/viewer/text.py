@@ -10,7 +10,7 @@ _JOINERS = "\u200c\u200d"  # part of the spelling of Persian, Indic scripts and 
 
 
 def printable(text: str) -> str:
-    r"""One line that a terminal shows and does not obey.
+    r"""One line of text with no terminal control sequences.
 
     Control characters, and those that stdout cannot encode, are written as escapes.
 

@@ -1,7 +1,7 @@
 """FlashAttention 2's functions, with its signatures and conventions, on any device headwise has.
 
 The layout is (batch, tokens, heads, size), or (total tokens, heads, size) with cumulative lengths.
-`causal` and `window_size` put each sequence's last query on its last key.
+`causal` and `window_size` use bottom-right alignment in each sequence.
 """
 
 from headwise.core.errors import needs_extra as _needs_extra

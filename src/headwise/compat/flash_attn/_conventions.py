@@ -26,7 +26,7 @@ class Result(NamedTuple):
         return self.out, self.lse, self.out.new_empty(0) if self.weights is None else self.weights
 
 
-class Settings(NamedTuple):
+class FlashArgs(NamedTuple):
     """The arguments that all of flash-attn's functions share, as it takes them."""
 
     dropout_p: float
@@ -37,34 +37,32 @@ class Settings(NamedTuple):
     alibi_slopes: Tensor | None
     with_lse: bool
 
-    def reach(self) -> tuple[int | None, int | None]:
+    def window_bounds(self) -> tuple[int | None, int | None]:
         """How far a query sees to the left and right, with None for flash-attn's -1."""
         if not isinstance(self.window_size, (tuple, list)) or len(self.window_size) != 2:
-            raise TypeError(f"window_size must be (left, right), not {self.window_size!r}")
+            raise TypeError(f"window_size must be (left, right), got {self.window_size!r}")
         left, right = (arrays.whole_number("window_size", bound) for bound in self.window_size)
         return None if left < 0 else left, 0 if self.causal else None if right < 0 else right
 
     def window(self, within: masks.Mask | None = None) -> masks.Mask | None:
-        left, right = self.reach()
+        left, right = self.window_bounds()
         if left is None and right is None:
             return within
         return masks.window(left, right) if within is None else masks.window(left, right) & within
 
-    def for_each(self, batch: int) -> list["Settings"]:
-        """Each sequence's own settings: ALiBi's slopes may be (batch, heads)."""
+    def for_each(self, batch: int) -> list["FlashArgs"]:
+        """Each sequence's own args: ALiBi's slopes may be (batch, heads)."""
         slopes = self.alibi_slopes
         if slopes is None or slopes.ndim != 2:
             return [self] * batch
         if len(slopes) != batch:
-            raise ShapeError(
-                f"alibi_slopes has shape {tuple(slopes.shape)} for {batch} sequences; "
-                "give (heads,) or (batch, heads)"
-            )
+            expected = f"(heads,) or ({batch}, heads)"
+            raise ShapeError(f"alibi_slopes must have shape {expected}, got {tuple(slopes.shape)}")
         return [self._replace(alibi_slopes=row) for row in slopes]
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, settings: Settings, mask: Any, offset: Any = None
+    q: Tensor, k: Tensor, v: Tensor, args: FlashArgs, mask: Any, offset: Any = None
 ) -> Result:
     """Attention over ([batch,] tokens, heads, size)."""
     if k.shape[-2] and q.shape[-2] % k.shape[-2]:  # attention's own message names its own layout
@@ -73,15 +71,15 @@ def attend(
             "flash-attn's layout is (batch, tokens, heads, head size), with the tokens first"
         )
     q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
-    slopes, rate = settings.alibi_slopes, settings.dropout_p
+    slopes, rate = args.alibi_slopes, args.dropout_p
     scoring: dict[str, Any] = {
         "mask": mask,
         "offset": offset,
-        "scale": settings.softmax_scale,
-        "softcap": None if settings.softcap is None or settings.softcap <= 0 else settings.softcap,
+        "scale": args.softmax_scale,
+        "softcap": None if args.softcap is None or args.softcap <= 0 else args.softcap,
         "alibi": None if slopes is None else slopes.detach(),
     }
-    if not settings.with_lse:
+    if not args.with_lse:
         out = functional.attention(q, k, v, dropout=rate, **scoring)
         return Result(out.transpose(-3, -2).contiguous())
     seed = int(autograd.draw_seed()) if rate else 0
@@ -98,9 +96,9 @@ def attend(
 def check_layout(axes: Sequence[str], **tensors: Any) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+            raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
         if x.ndim != len(axes):
-            raise ShapeError(f"{name} has shape {tuple(x.shape)}; give ({', '.join(axes)})")
+            raise ShapeError(f"{name} must have shape ({', '.join(axes)}), got {tuple(x.shape)}")
 
 
 def unpack(name: str, x: Tensor, axes: Sequence[str]) -> tuple[Tensor, ...]:
@@ -108,5 +106,5 @@ def unpack(name: str, x: Tensor, axes: Sequence[str]) -> tuple[Tensor, ...]:
     stacked = *axes[:-2], str(len(name)), *axes[-2:]
     check_layout(stacked, **{name: x})
     if x.shape[-3] != len(name):
-        raise ShapeError(f"{name} has shape {tuple(x.shape)}; give ({', '.join(stacked)})")
+        raise ShapeError(f"{name} must have shape ({', '.join(stacked)}), got {tuple(x.shape)}")
     return x.unbind(-3)

@@ -1,4 +1,4 @@
-"""flash_attn_with_kvcache: rotate, append in place, attend."""
+"""flash_attn_with_kvcache: apply RoPE, append in place, attend."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headwise import masks
-from headwise.compat.flash_attn._conventions import BATCHED, Result, Settings, attend, check_layout
+from headwise.compat.flash_attn._conventions import BATCHED, FlashArgs, Result, attend, check_layout
 from headwise.compat.flash_attn._pages import Pages, on_host
 from headwise.core import arrays, problem
 from headwise.core.errors import ShapeError
@@ -42,24 +42,24 @@ def flash_attn_with_kvcache(
     It has no gradient. A call that raises leaves the caches as they were. `num_splits` is a hint
     that changes no result, and the kernel chooses its own.
     """
-    settings = Settings(
+    args = FlashArgs(
         0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse
     )
     _check_tensors(q, k_cache, v_cache, k, v)
     if k is not None and cache_seqlens is None:
-        raise ValueError("k and v need cache_seqlens, which says where to write them")
+        raise ValueError("cache_seqlens is required with k and v, to say where to write them")
     batch, n_new = len(q), 0 if k is None else k.shape[1]
     pages = _locate(batch, k_cache, cache_seqlens, n_new, cache_batch_idx, block_table)
     starts = pages.lengths - n_new
     leftpad = _per_sequence("cache_leftpad", 0 if cache_leftpad is None else cache_leftpad, batch)
     if k is not None and (leftpad > starts).any():
-        raise ValueError("cache_leftpad is past cache_seqlens, which counts the padding too")
+        raise ValueError("cache_leftpad must not exceed cache_seqlens, which includes the padding")
 
     if rotary_cos is not None or rotary_sin is not None:
         if k is None or rotary_cos is None or rotary_sin is None:
-            raise ValueError("rotary_cos and rotary_sin go together, and need new k and v")
+            raise ValueError("rotary_cos and rotary_sin must be passed together, with k and v")
         # Unless a mask tells the queries apart, flash-attn puts them all at the first new position.
-        steps = np.arange(q.shape[1]) * (settings.window() is not None)
+        steps = np.arange(q.shape[1]) * (args.window() is not None)
         rotary = rotary_cos, rotary_sin, rotary_interleaved
         q = _rotate(q, starts[:, None] + steps, *rotary)
         k = _rotate(k, starts[:, None] + np.arange(n_new), *rotary)
@@ -71,9 +71,9 @@ def flash_attn_with_kvcache(
             overwritten = [(cache, cache[slots]) for cache in (k_cache, v_cache)]
             k_cache[slots], v_cache[slots] = k, v
         if batch and (block_table is not None or cache_batch_idx is not None):
-            result = _attend_one_by_one(q, k_cache, v_cache, pages, leftpad, settings)
+            result = _attend_per_sequence(q, k_cache, v_cache, pages, leftpad, args)
         else:
-            result = _attend_together(q, k_cache, v_cache, pages.lengths, leftpad, settings)
+            result = _attend_batched(q, k_cache, v_cache, pages.lengths, leftpad, args)
     except BaseException:
         for cache, old in overwritten:
             cache[slots] = old
@@ -83,20 +83,16 @@ def flash_attn_with_kvcache(
 
 def _check_tensors(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) -> None:
     if (k is None) != (v is None):
-        raise ValueError("give both k and v, or neither")
+        raise ValueError("pass both k and v, or neither")
     new = {} if k is None else {"k": k, "v": v}
     check_layout(BATCHED, q=q, k_cache=k_cache, v_cache=v_cache, **new)
     problem.take_inputs(q=q, k_cache=k_cache, v_cache=v_cache, **new)
     if k_cache.shape[:3] != v_cache.shape[:3]:
-        raise ShapeError(
-            f"k_cache {tuple(k_cache.shape)} and v_cache {tuple(v_cache.shape)} must agree on "
-            "every axis but the last"
-        )
+        shapes = f"{tuple(k_cache.shape)} and {tuple(v_cache.shape)}"
+        raise ShapeError(f"k_cache and v_cache may differ only in the last axis, got {shapes}")
     for (name, x), cache in zip(new.items(), (k_cache, v_cache), strict=False):
         if x.shape != (wanted := (len(q), k.shape[1], *cache.shape[2:])):
-            raise ShapeError(
-                f"{name} has shape {tuple(x.shape)}, but q, k and {name}_cache call for {wanted}"
-            )
+            raise ShapeError(f"{name} must have shape {wanted}, got {tuple(x.shape)}")
 
 
 def _locate(
@@ -104,12 +100,12 @@ def _locate(
 ) -> Pages:
     if block_table is not None:
         if batch_idx is not None:
-            raise ValueError("give block_table or cache_batch_idx, not both")
+            raise ValueError("pass block_table or cache_batch_idx, not both")
         name, table = "block_table", on_host("block_table", block_table)
     elif batch_idx is not None:
         name, table = "cache_batch_idx", _per_sequence("cache_batch_idx", batch_idx, batch)[:, None]
     elif len(cache) < batch:
-        raise ShapeError(f"q has {batch} sequences but k_cache has {len(cache)}; give each its own")
+        raise ShapeError(f"k_cache's batch size must be at least q's, {batch}, got {len(cache)}")
     else:
         name, table = "k_cache", np.arange(batch)[:, None]
     size = cache.shape[1]
@@ -122,9 +118,9 @@ def _locate(
 def _per_sequence(name: str, values: Any, batch: int) -> np.ndarray:
     numbers = on_host(name, values)
     if numbers.shape not in ((), (batch,)):
-        raise ShapeError(f"{name} has shape {numbers.shape}; q's batch calls for ({batch},)")
+        raise ShapeError(f"{name} must be an int or have shape ({batch},), got {numbers.shape}")
     if len(outside := numbers[(numbers < 0) | (numbers > problem.MAX_TOKENS)]):
-        raise ShapeError(f"{name} holds {outside[0]}, outside 0 to {problem.MAX_TOKENS}")
+        raise ShapeError(f"{name} must be in 0 to {problem.MAX_TOKENS}, got {outside[0]}")
     return np.broadcast_to(numbers, (batch,))
 
 
@@ -132,20 +128,20 @@ def _rotate(
     x: Tensor, positions: np.ndarray, cos: Tensor, sin: Tensor, interleaved: bool
 ) -> Tensor:
     """RoPE at `positions`, (batch, tokens), from flash-attn's tables."""
-    check_layout(("positions", "rotary size / 2"), rotary_cos=cos, rotary_sin=sin)
+    check_layout(("positions", "rotary_dim / 2"), rotary_cos=cos, rotary_sin=sin)
     half, n_positions = cos.shape[1], positions.max(initial=-1) + 1
     if cos.shape != sin.shape or 2 * half > x.shape[-1] or len(cos) < n_positions:
         raise ShapeError(
-            f"rotary_cos {tuple(cos.shape)} and rotary_sin {tuple(sin.shape)} need one shape, of "
-            f"at least {n_positions} positions and at most {x.shape[-1] // 2} angles"
+            f"rotary_cos and rotary_sin must have the same shape, with at least {n_positions} rows "
+            f"and at most {x.shape[-1] // 2} columns, got {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
     index, wide = arrays.like(positions, cos), arrays.accumulation_type(x)
     cos, sin = (table[index][:, :, None].to(wide) for table in (cos, sin))  # (b, n, 1, half)
     return Rope(cos, sin, interleaved)(x)
 
 
-def _attend_together(
-    q: Tensor, k: Tensor, v: Tensor, lengths: np.ndarray, leftpad: np.ndarray, settings: Settings
+def _attend_batched(
+    q: Tensor, k: Tensor, v: Tensor, lengths: np.ndarray, leftpad: np.ndarray, args: FlashArgs
 ) -> Result:
     n_k = int(lengths.max(initial=0))
     k, v = k[: len(q), :n_k], v[: len(q), :n_k]
@@ -155,16 +151,16 @@ def _attend_together(
     elif (lengths < n_k).any():
         filled = masks.lengths(lengths)
     else:
-        return attend(q, k, v, settings, settings.window())
-    return attend(q, k, v, settings, settings.window(filled), lengths - q.shape[1])
+        return attend(q, k, v, args, args.window())
+    return attend(q, k, v, args, args.window(filled), lengths - q.shape[1])
 
 
-def _attend_one_by_one(
-    q: Tensor, k: Tensor, v: Tensor, pages: Pages, leftpad: np.ndarray, settings: Settings
+def _attend_per_sequence(
+    q: Tensor, k: Tensor, v: Tensor, pages: Pages, leftpad: np.ndarray, args: FlashArgs
 ) -> Result:
-    mask, parts = settings.window(), []
-    for entry, own in enumerate(settings.for_each(len(q))):
+    mask, parts = args.window(), []
+    for entry, own in enumerate(args.for_each(len(q))):
         keys, values = (pages.read(cache, entry)[int(leftpad[entry]) :] for cache in (k, v))
         parts.append(attend(q[entry], keys, values, own, mask))
-    lse = torch.stack([part.lse for part in parts]) if settings.with_lse else None
+    lse = torch.stack([part.lse for part in parts]) if args.with_lse else None
     return Result(torch.stack([part.out for part in parts]), lse)

@@ -29,10 +29,8 @@ class Pages(NamedTuple):
 
     def check(self, n_pages: int) -> None:
         if self.table.ndim != 2 or len(self.table) != len(self.lengths):
-            raise ShapeError(
-                f"{self.name} has shape {self.table.shape}; it needs a row of pages for each of "
-                f"the {len(self.lengths)} sequences"
-            )
+            expected = f"({len(self.lengths)}, pages)"
+            raise ShapeError(f"{self.name} must have shape {expected}, got {self.table.shape}")
         capacity = self.table.shape[1] * self.size
         for entry, length in enumerate(self.lengths):
             if length > capacity:
@@ -43,8 +41,8 @@ class Pages(NamedTuple):
             pages = self.used(entry)
             if len(outside := pages[(pages < 0) | (pages >= n_pages)]):
                 raise ShapeError(
-                    f"{self.name} holds {outside[0]} for sequence {entry}, but the cache's first "
-                    f"axis has entries 0 to {n_pages - 1}"
+                    f"{self.name} contains {outside[0]} for sequence {entry}, but the cache's "
+                    f"first axis has entries 0 to {n_pages - 1}"
                 )
 
     def last_slots(self, n: int) -> tuple[Tensor, Tensor]:
@@ -55,8 +53,8 @@ class Pages(NamedTuple):
         for shared in np.unique(pages).tolist():
             if users[shared] > 1:
                 raise ValueError(
-                    f"{self.name} holds {shared} more than once, and the new keys would overwrite "
-                    "others there; only what is not written to may be shared"
+                    f"{self.name} contains {shared} more than once, but new keys are written "
+                    "there; sequences may share only read-only cache entries"
                 )
         return torch.from_numpy(pages), torch.from_numpy(slot)
 

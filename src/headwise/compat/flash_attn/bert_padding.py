@@ -1,4 +1,4 @@
-"""Between a padded batch, (batch, tokens, ...), and its real tokens laid end to end."""
+"""Between a padded batch, (batch, tokens, ...), and its real tokens, packed."""
 
 import torch
 from torch import Tensor
@@ -55,9 +55,7 @@ def unpad_input_for_concatenated_sequences(
     _check_shape("attention_mask_in_length", lengths, hidden_states)
     totals, n = lengths.sum(1, keepdim=True), lengths.shape[1]
     if (lengths < 0).any() or (totals > n).any():
-        raise ValueError(
-            f"a row of attention_mask_in_length must list lengths that add up to at most {n}"
-        )
+        raise ValueError(f"attention_mask_in_length must be >= 0, with row sums of at most {n}")
     kept = torch.arange(n, device=lengths.device) < totals
     return _unpad(hidden_states, kept, lengths[lengths > 0])
 
@@ -79,13 +77,11 @@ def _marked(name: str, mask: Tensor, padded: Tensor) -> Tensor:
     _check_shape(name, mask, padded)
     marked = mask != 0
     if mask.dtype != torch.bool and (mask != marked).any():
-        raise ValueError(f"{name} takes 1 for a token to keep and 0 for padding, and nothing else")
+        raise ValueError(f"{name} must contain only 1 for a token to keep and 0 for padding")
     return marked
 
 
 def _check_shape(name: str, mask: Tensor, padded: Tensor) -> None:
     if mask.ndim != 2 or mask.shape != padded.shape[:2]:
-        raise ShapeError(
-            f"{name} has shape {tuple(mask.shape)}, but hidden_states has "
-            f"{tuple(padded.shape[:2])} for (batch, tokens); give one entry for each token"
-        )
+        expected = f"(batch, tokens) = {tuple(padded.shape[:2])}"
+        raise ShapeError(f"{name} must have shape {expected}, got {tuple(mask.shape)}")

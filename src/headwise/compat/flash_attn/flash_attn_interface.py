@@ -11,13 +11,13 @@ from torch import Tensor
 from headwise.compat.flash_attn._conventions import (
     BATCHED,
     PACKED,
-    Settings,
+    FlashArgs,
     attend,
     check_layout,
     unpack,
 )
 from headwise.compat.flash_attn._kvcache import flash_attn_with_kvcache
-from headwise.compat.flash_attn._varlen import attend_packed
+from headwise.compat.flash_attn._varlen import attend_each, single_mask
 
 __all__ = [
     "flash_attn_func",
@@ -50,8 +50,8 @@ def flash_attn_func(
     """
     check_layout(BATCHED, q=q, k=k, v=v)
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    settings = Settings(*shared, return_attn_probs)
-    return attend(q, k, v, settings, settings.window()).returned()
+    args = FlashArgs(*shared, return_attn_probs)
+    return attend(q, k, v, args, args.window()).returned()
 
 
 def flash_attn_kvpacked_func(
@@ -107,15 +107,17 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """Attention within sequences laid end to end: (total tokens, heads, head size).
+    """Attention within packed sequences: (total tokens, heads, head size).
 
     With `block_table`, k and v are (pages, page size, heads, head size).
     """
     check_layout(PACKED, q=q)
     check_layout(PACKED if block_table is None else ("pages", "page size", *PACKED[1:]), k=k, v=v)
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    settings = Settings(*shared, return_attn_probs)
-    return attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, settings, block_table).returned()
+    args = FlashArgs(*shared, return_attn_probs)
+    if block_table is None and (masking := single_mask(cu_seqlens_q, cu_seqlens_k, args)):
+        return attend(q, k, v, args, *masking).returned()
+    return attend_each(q, k, v, cu_seqlens_q, cu_seqlens_k, args, block_table).returned()
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -137,8 +139,8 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` with kv of shape (total tokens, 2, heads, head size)."""
     k, v = unpack("kv", kv, PACKED)
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *shared
-    return flash_attn_varlen_func(*arguments, deterministic, return_attn_probs)
+    leading = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *shared
+    return flash_attn_varlen_func(*leading, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -157,5 +159,5 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` with qkv of shape (total tokens, 3, heads, head size)."""
     q, k, v = unpack("qkv", qkv, PACKED)
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
-    arguments = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *shared
-    return flash_attn_varlen_func(*arguments, deterministic, return_attn_probs)
+    leading = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *shared
+    return flash_attn_varlen_func(*leading, deterministic, return_attn_probs)

@@ -67,7 +67,7 @@ def _diagnose(kind: str, suites: list[list[Attempt]]) -> tuple[tuple[str, ...], 
                     names = tuple(variant.mistake for variant in variants)
                     names += ("softmax_overflow",) * _overflows(variants, large)
                     return names, [*ordinary, large]
-    # How hidden keys meet another mistake varies (-1e9 is not -inf), so try without them.
+    # How masking interacts with another mistake varies (-1e9 is not -inf), so try without them.
     unmasked = [a for a in suites[0][:-1] if a.exercise.mask_kind in ("none", "all")]
     for count in 1, 2:
         for variants in _candidates(kind, unmasked, count):
@@ -80,7 +80,7 @@ def _candidates(kind: str, attempts: list[Attempt], count: int) -> Iterator[tupl
     masked = any(attempt.exercise.mask_kind in ("random", "causal") for attempt in attempts)
     for variants in combinations(mistakes.variants(kind, masked), count):
         stages = {variant.stage for variant in variants}
-        # Along another axis, a sound mask of -1e9 can act just like an unsound one.
+        # Along another axis, a correct mask of -1e9 can act just like a wrong one.
         ambiguous = "softmax" in stages and stages & {"visible", "weigh"}
         if len(stages) == count and not ambiguous:
             yield variants

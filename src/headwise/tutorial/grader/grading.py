@@ -32,9 +32,9 @@ def check(fn: Callable[..., Any], kind: str | None = None, *, library: str | Non
         library: "numpy" or "torch". By default NumPy, unless `fn` runs only on tensors.
     """
     if library not in (None, "numpy", "torch"):
-        raise ValueError(f"library must be numpy or torch, not {library!r}")
+        raise ValueError(f"library must be 'numpy' or 'torch', got {library!r}")
     if kind is not None and kind not in SIGNATURES:
-        raise ValueError(f"kind must be one of {', '.join(SIGNATURES)}, not {kind!r}")
+        raise ValueError(f"kind must be one of {', '.join(SIGNATURES)}, got {kind!r}")
     learner = Learner(fn, library or "numpy")
     kind = kind or _kind_of(learner)
     grade = reshapes.grade if kind in ("split", "merge") else attention.grade

@@ -39,7 +39,7 @@ class Attempt(NamedTuple):
 class Learner:
     def __init__(self, fn: Callable[..., Any], library: str = "numpy") -> None:
         if not callable(fn) or isinstance(fn, type):
-            raise TypeError(f"check takes a function, not {fn!r}")
+            raise TypeError(f"check takes a function, got {fn!r}")
         self.fn, self.library = fn, library
         self.name = getattr(fn, "__name__", type(fn).__name__)
         if library == "torch":

@@ -9,7 +9,7 @@ import numpy as np
 from headwise.layer import merge_heads, split_heads
 from headwise.tutorial.grader.exercises import Exercise
 
-# A mistake's name: (what goes wrong, the mend).
+# A mistake's name: (what goes wrong, the fix).
 MISTAKES = {
     "split_without_transpose": (
         "The split into heads reshapes without the transpose, so a head does not get its own "
@@ -38,7 +38,7 @@ MISTAKES = {
         "Before exp, subtract each row's own largest score: s - s.max(axis=-1, keepdims=True).",
     ),
     "no_softmax": (
-        "The scores weigh the values directly, with no softmax.",
+        "The scores weight the values directly, with no softmax.",
         "Apply the softmax along the last axis before multiplying by V.",
     ),
     "no_scale": (
@@ -54,7 +54,7 @@ MISTAKES = {
         "Divide by sqrt(d_k), where d_k is q.shape[-1] after the split into heads.",
     ),
     "keys_values_swapped": (
-        "K and V are swapped: the queries meet the values, and the weights mix the keys.",
+        "K and V are swapped: the scores come from the values, and the weights mix the keys.",
         "Take the scores from q and k, and multiply the weights by v.",
     ),
     "queries_keys_swapped": (
@@ -66,7 +66,7 @@ MISTAKES = {
         "Project the whole of x first, and slice the result: (x @ w_q)[..., h*d:(h+1)*d].",
     ),
     "no_output_projection": (
-        "W_o is left out: the joined heads are returned as they are.",
+        "W_o is left out: the merged heads are returned as they are.",
         "Multiply the merged heads by w_o.",
     ),
     "weights_transposed": (
@@ -82,7 +82,7 @@ MISTAKES = {
         "Set the hidden scores to -inf before the softmax.",
     ),
     "mask_off_by_one": (
-        "The mask is off by one place.",
+        "The mask is off by one position.",
         "Under a causal mask, query i sees keys 0 to i, itself included: tril with diagonal 0. "
         "Use a given mask unshifted.",
     ),
@@ -96,6 +96,8 @@ MISTAKES = {
         "Assign the result: scores = where(mask, scores, -inf), before the softmax.",
     ),
 }
+
+_Way = tuple[str, str, Callable[..., Any]]  # the fields of a Variant
 
 
 class Variant(NamedTuple):
@@ -152,9 +154,6 @@ def compute(exercise: Exercise, *variants: Variant) -> tuple[np.ndarray, np.ndar
 def variants(kind: str, masked: bool) -> list[Variant]:
     layer, mask = _layer_mistakes() if kind == "layer" else (), _mask_mistakes() if masked else ()
     return [Variant(*way) for way in (*_score_mistakes(), *layer, *mask)]
-
-
-_Way = tuple[str, str, Callable[..., Any]]
 
 
 def _score_mistakes() -> Iterator[_Way]:

@@ -57,7 +57,7 @@ class Caller:
             if role and not self.takes(role):
                 self._roles[p.name] = role
 
-        # What no name claims goes by place. A head size can stand in for the number of heads.
+        # Roles that no name matches go by position. A head size can replace n_heads.
         self._unplaced = [role for role in _INPUTS[kind] if not self.takes(role)]
         free = [p for p in learner.positional if p.name not in self._roles]
         too_few = sum(p.default is p.empty for p in free) < len(self._unplaced)
@@ -71,11 +71,8 @@ class Caller:
                 self._roles[p.name] = "mask"
 
         required = [p.name for p in by_name if p.default is p.empty]
-        if unknown := [name for name in required if name not in self._roles]:
-            raise ValueError(
-                f"check does not know what to pass to {learner.name} as {', '.join(unknown)}; "
-                "give it a default value"
-            )
+        if unknown := ", ".join(name for name in required if name not in self._roles):
+            raise ValueError(f"unknown parameters of {learner.name} need defaults: {unknown}")
         self._needs_mask = any(self._roles[name] == "mask" for name in required)
 
     def takes(self, role: str) -> bool:

@@ -93,7 +93,7 @@ def screen_of(report: Report, width: int = 80) -> Screen:
     for name in report.mistakes:
         screen.heading(f"Mistake: {name}")
         screen.say(MISTAKES[name][0])
-        screen.say(f"Mend: {MISTAKES[name][1]}")
+        screen.say(f"Fix: {MISTAKES[name][1]}")
     example = report.example
     if example is None or report.mistakes:
         return screen

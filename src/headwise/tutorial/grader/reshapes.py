@@ -83,10 +83,7 @@ def _size_arguments(learner: Learner, kind: str, sizes: SplitSizes) -> dict[str,
     wanted += [p for p in learner.positional[len(wanted) + 1 :][:1] if p.name.endswith("heads")]
     if not wanted and kind == "split":
         if learner.positional:
-            raise ValueError(
-                f"a split needs the number of heads, but {learner.name} takes only x; "
-                "give a function of (x, n_heads)"
-            )
+            raise ValueError(f"a split must take (x, n_heads), but {learner.name} takes only x")
         return {"n_heads": sizes.heads}
     return {p.name: _size_called(p.name.lower(), sizes) for p in wanted}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby, starmap
+from itertools import groupby, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ class Axis(NamedTuple):
     labels: Sequence[str] | None = None  # indices, by default
     head_size: int | None = None  # set if the heads own consecutive runs of this axis
     owner: str = "head"
-    width: int = 0  # the room that a label keeps however tight the fit
+    width: int = 0  # labels up to this width are never shortened
 
     def label(self, index: int | None, width: int = 12) -> str:
         if index is None:
@@ -33,7 +33,7 @@ class Axis(NamedTuple):
         return None if index is None or self.head_size is None else index // self.head_size
 
     def pick(self, size: int, most: int) -> Picks:
-        """At most `most` places. Where heads own runs, the start of several heads is kept."""
+        """At most `most` indices. Where heads own runs, the start of several heads is kept."""
         if size <= most or self.head_size is None or self.head_size == size:
             return pick(size, most)
         each = min(self.head_size, max(2, most // min(size // self.head_size, 3) - 1))
@@ -78,7 +78,7 @@ class Grid:
     def block(self, room: int) -> Block:
         n_rows, n_columns = self.values.shape
         rows = self.rows.pick(n_rows, MAX_ROWS if n_rows <= MAX_ROWS else 9)
-        # Labels give way before columns do.
+        # Labels are shortened before columns are dropped.
         attempts = [(n_columns, 8)] if n_columns <= room // 4 else []
         attempts += [(most, 6) for most in range(min(n_columns, room // 4), 2, -1)]
         for most, label_width in [*attempts, (3, 5)]:
@@ -105,8 +105,8 @@ class Grid:
         labels = [self.rows.label(i, label_width + 2) for i in rows]
         margin = max(map(cell_len, labels))
         # A Rich table has no spanning cells, which the rule over each head's columns needs.
-        heads = map(self.columns.head, columns)
-        owners = list(accumulate(heads, lambda before, head: before if head is None else head))
+        # Skipped columns belong to the head before them.
+        owners = [self.columns.head(columns[at - (j is None)]) for at, j in enumerate(columns)]
         runs = [(head, list(run)) for head, run in groupby(range(len(columns)), owners.__getitem__)]
 
         def line(label: str, texts: Sequence[str], styles: Sequence[str]) -> Text:

@@ -11,7 +11,7 @@ from headwise.tutorial.render.screen import Screen, short
 from headwise.tutorial.steps import costs
 from headwise.tutorial.steps.computation import attend
 from headwise.tutorial.steps.formulas import count, matrix_of
-from headwise.tutorial.steps.record import Record, largest_difference
+from headwise.tutorial.steps.record import TraceRecord, largest_difference
 from headwise.viewer.text import plain_numbers
 
 ROUNDING = 1e-9  # of the largest value
@@ -37,7 +37,7 @@ def _slices(x: np.ndarray, w: np.ndarray, heads: int) -> np.ndarray:
     return np.stack([x[..., rows] @ own[rows] for rows, own in pieces], -3)
 
 
-def split(screen: Screen, record: Record) -> None:
+def split(screen: Screen, record: TraceRecord) -> None:
     screen.say(
         "Both: they are one computation. A head's own matrix is a block of W's columns, so "
         "cutting the product and cutting W give the same numbers."
@@ -45,7 +45,7 @@ def split(screen: Screen, record: Record) -> None:
     _compare_ways(screen, record)
 
 
-def sliced(screen: Screen, record: Record) -> None:
+def sliced(screen: Screen, record: TraceRecord) -> None:
     screen.say(
         f"No. Every head reads all {count(record.setting.p.d_model, 'number')} of a token. What is "
         "sliced is the projected vector. Slicing the input is another computation."
@@ -53,7 +53,7 @@ def sliced(screen: Screen, record: Record) -> None:
     _compare_ways(screen, record)
 
 
-def copied(screen: Screen, record: Record) -> None:
+def copied(screen: Screen, record: TraceRecord) -> None:
     *lead, n, width = record.setting.x.vectors.shape
     shape = (*lead, n, record.setting.p.n_heads, width)
     screen.say(
@@ -63,7 +63,7 @@ def copied(screen: Screen, record: Record) -> None:
     _compare_ways(screen, record)
 
 
-def _compare_ways(screen: Screen, record: Record) -> None:
+def _compare_ways(screen: Screen, record: TraceRecord) -> None:
     p, output = record.setting.p, record.steps["output"].values
     head = min(1, p.n_heads - 1)
     columns = f"{head * p.d_head}:{(head + 1) * p.d_head}"
@@ -96,10 +96,10 @@ def _compare_ways(screen: Screen, record: Record) -> None:
     if p.n_heads == 1:
         screen.say("With one head, the slice is the whole input. With two or more, D differs.")
     else:
-        screen.say("In D, a head never meets the rest of the input, nor those rows of its W.")
+        screen.say("In D, a head never reads the rest of the input, nor those rows of its W.")
 
 
-def _layer_by(way: Callable[..., np.ndarray], record: Record) -> tuple[np.ndarray, np.ndarray]:
+def _layer_by(way: Callable[..., np.ndarray], record: TraceRecord) -> tuple[np.ndarray, np.ndarray]:
     """The split queries and the layer's output, with the heads' inputs made in this way."""
     setting, p = record.setting, record.setting.p
 
@@ -115,7 +115,7 @@ def _layer_by(way: Callable[..., np.ndarray], record: Record) -> tuple[np.ndarra
     return queries, project(merge_heads(z), p.w_o, p.b_o)
 
 
-def head_size(screen: Screen, record: Record) -> None:
+def head_size(screen: Screen, record: TraceRecord) -> None:
     p = record.setting.p
     screen.say(
         "It is a choice, not a rule. It keeps the parameters and the work the same however many "
@@ -126,19 +126,19 @@ def head_size(screen: Screen, record: Record) -> None:
     _compare_sizes(screen, record, list(dict.fromkeys(choices)))
 
 
-def model_width(screen: Screen, record: Record) -> None:
+def model_width(screen: Screen, record: TraceRecord) -> None:
     d_model, counts = record.setting.p.d_model, _head_counts(record)
     shares = ", or ".join(f"{count(heads, 'head')} of {d_model // heads}" for heads in counts)
-    screen.say(f"No. It stays {d_model}, and the heads share it out: {shares}.")
+    screen.say(f"No. It stays {d_model}, and it is divided among the heads: {shares}.")
     _compare_sizes(screen, record, [(heads, d_model // heads) for heads in counts])
 
 
-def _head_counts(record: Record) -> list[int]:
+def _head_counts(record: TraceRecord) -> list[int]:
     p = record.setting.p
     return [heads for heads in sorted({1, 2, 3, 4, 8, p.n_heads}) if p.d_model % heads == 0]
 
 
-def _compare_sizes(screen: Screen, record: Record, choices: list[tuple[int, int]]) -> None:
+def _compare_sizes(screen: Screen, record: TraceRecord, choices: list[tuple[int, int]]) -> None:
     setting, p = record.setting, record.setting.p
     rows, layers = [["heads", "d_head", "d_model", "W_q", "parameters", "multiply-adds", ""]], []
     for heads, d_head in choices:

@@ -7,22 +7,22 @@ from headwise.tutorial.render.grid import SKIPPED, Axis, Grid, number_format, ve
 from headwise.tutorial.render.screen import Screen, head_style, short
 from headwise.tutorial.render.walkthrough import introduce, say_checks
 from headwise.tutorial.steps import formulas
-from headwise.tutorial.steps.record import Record
+from headwise.tutorial.steps.record import TraceRecord
 from headwise.viewer.text import plain_numbers
 
 MAX_KEYS = 16
 
 
-def follow(record: Record, token: str, head: int, width: int = 80) -> Screen:
+def follow(record: TraceRecord, token: str, head: int, width: int = 80) -> Screen:
     record.check_head(head)
     labels, screen = record.setting.x.labels, Screen(width)
     query = find_token(labels, token)
     introduce(screen, record)
     word = short(labels[query], 40)
     screen.heading(f'Following "{word}", at position {query}, through head {head}')
-    twins = [i for i, label in enumerate(labels) if label == labels[query] and i != query]
-    if twins and not token.startswith("@"):
-        screen.say(f"This token occurs more than once; @{twins[0]} chooses the next.")
+    repeats = [i for i, label in enumerate(labels) if label == labels[query] and i != query]
+    if repeats and not token.startswith("@"):
+        screen.say(f"This token occurs more than once; @{repeats[0]} chooses the next.")
     screen.facts = {"token": labels[query], "position": query, "head": head}
     path = _Path(record, screen, query, head)
     for stage in path.query, path.scores, path.weights, path.values, path.output:
@@ -48,12 +48,12 @@ def find_token(labels: list[str], token: str) -> int:
 
 
 class _Path:
-    def __init__(self, record: Record, screen: Screen, query: int, head: int) -> None:
+    def __init__(self, record: TraceRecord, screen: Screen, query: int, head: int) -> None:
         self.record, self.screen, self.i, self.head = record, screen, query, head
         self.p, self.steps = record.setting.p, record.done.steps
         self.kv_head = head // record.done.call.sizes.group
-        self.weighing = self.steps["z_heads"].inputs[0]  # the weights, after any dropout
-        weights = self.row(self.weighing)
+        self.final_weights = self.steps["z_heads"].inputs[0]  # the weights, after any dropout
+        weights = self.row(self.final_weights)
         self.keys = sorted(np.argsort(-weights, kind="stable")[:MAX_KEYS].tolist())
         self.rest = np.setdiff1d(np.arange(len(weights)), self.keys)
         self.names = [short(record.setting.source.labels[j]) for j in self.keys]
@@ -67,7 +67,7 @@ class _Path:
         start, stop = self.head * self.p.d_head, (self.head + 1) * self.p.d_head
         bias = "" if self.p.b_q is None else " + b_q"
         self.screen.heading("1. Its query")
-        self.screen.say("The token's whole row of x meets this head's columns of W_q.")
+        self.screen.say("The token's whole row of x is multiplied by this head's columns of W_q.")
         rows = [
             ("x", vector(self.record.first("x")[self.i], 7)),
             (f"q = x @ W_q[:, {start}:{stop}]{bias}", vector(self.row("q_heads"), 7)),
@@ -80,8 +80,8 @@ class _Path:
         screen, (queries, keys) = self.screen, self.steps["scores"].inputs
         q, k, scores = self.row(queries), self.record.first(keys)[self.kv_head], self.row("scores")
         screen.heading("2. The dot product with each key")
-        shared = f" This head reads key head {self.kv_head}." * (self.p.n_kv_heads < self.p.n_heads)
-        screen.say(f"q and k are multiplied place by place, and added up.{shared}")
+        shared = f" This head reads KV head {self.kv_head}." * (self.p.n_kv_heads < self.p.n_heads)
+        screen.say(f"q and k are multiplied elementwise, and added up.{shared}")
         if len(self.rest):
             screen.say(f"Abridged to the {MAX_KEYS} keys, of {len(k)}, with the largest weights.")
         show_q, show_k, show = map(number_format, (q, k, scores))
@@ -103,18 +103,18 @@ class _Path:
         stages = order[order.index("scores") : order.index("z_heads")]
         columns = {name: self.row(name) for name in stages if name not in ("weights", "dropped")}
         masked, weights = columns["masked"], self.row("weights")
-        top = masked.max() if masked.max() > -np.inf else 0.0
-        powers = columns["exp"] = np.exp(masked - top)
+        row_max = masked.max() if masked.max() > -np.inf else 0.0
+        exps = columns["exp"] = np.exp(masked - row_max)
         columns |= {name: self.row(name) for name in stages[stages.index("weights") :]}
 
         screen.heading("3. Scale, mask and softmax")
         for name in stages[1 : stages.index("weights")]:
             screen.say(self.record.steps[name].formula, "italic")
-        if powers.any():
-            screen.say(f"exp = e^(masked - largest), where largest = {top:.2f}", "italic")
+        if exps.any():
+            screen.say(f"exp = e^(masked - largest), where largest = {row_max:.2f}", "italic")
             sink = "" if call.sinks is None else ", with the sink's term,"
-            total = powers.max() / weights.max() if weights.max() else np.inf
-            screen.say(f"weights = exp / sum, where the sum{sink} is {total:.3f}", "italic")
+            row_sum = exps.max() / weights.max() if weights.max() else np.inf
+            screen.say(f"weights = exp / sum, where the sum{sink} is {row_sum:.3f}", "italic")
         else:
             screen.say("This query sees no key, so all its weights are 0.")
         if call.dropout:
@@ -131,7 +131,7 @@ class _Path:
         screen.table(rows, f"<{'>' * len(columns)}<", ["dim"])
 
     def values(self) -> None:
-        weights, v = self.row(self.weighing), self.record.first("v_heads")[self.kv_head]
+        weights, v = self.row(self.final_weights), self.record.first("v_heads")[self.kv_head]
         parts = np.where(weights[:, None] == 0, 0, weights[:, None] * v)
         self.screen.facts["weighted_values"] = plain_numbers(parts)
         self.screen.heading("4. The weighted values")
@@ -164,8 +164,8 @@ class _Path:
         start, stop = self.head * p.d_value, (self.head + 1) * p.d_value
         screen.heading("5. Through W_o")
         screen.say(
-            f"z meets this head's rows of W_o, as z @ W_o[{start}:{stop}]. The token's output is "
-            "the sum of what the heads bring."
+            f"z is multiplied by this head's rows of W_o, z @ W_o[{start}:{stop}]. The token's "
+            "output is the sum over the heads."
         )
         rows = {f"head {self.head}": own}
         if p.n_heads > 1:

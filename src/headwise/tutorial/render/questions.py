@@ -4,7 +4,7 @@ from headwise.tutorial.render import head_answers as heads
 from headwise.tutorial.render import shape_answers as shapes
 from headwise.tutorial.render.screen import Screen
 from headwise.tutorial.render.walkthrough import introduce
-from headwise.tutorial.steps.record import Record
+from headwise.tutorial.steps.record import TraceRecord
 
 QUESTIONS = {  # topic: (question, answer)
     "split": ("Are Q, K and V split among the heads, or projected for each head?", heads.split),
@@ -41,7 +41,7 @@ def listing(width: int = 80) -> Screen:
     return screen
 
 
-def answer(record: Record, topic: str, width: int = 80) -> Screen:
+def answer(record: TraceRecord, topic: str, width: int = 80) -> Screen:
     if topic == "list":
         return listing(width)
     screen = Screen(width)

@@ -64,17 +64,17 @@ class Screen:
         for line in textwrap.wrap(joined, min(self.width, 100) - indent, break_on_hyphens=False):
             self.add(Text(line.replace("\0", " "), style), indent)
 
-    def blocks(self, *blocks: Block) -> None:
-        self._paragraph(layout.side_by_side(blocks, self.room, GAP))
-
-    def table(self, rows: Sequence[Sequence[str]], align: str, styles: Sequence[str] = ()) -> None:
-        self._paragraph(layout.table(rows, align, styles, self.room))
-
-    def _paragraph(self, lines: Block) -> None:
+    def paragraph(self, lines: Block) -> None:
         self.gap()
         for line in lines:
             self.add(line)
         self.gap()
+
+    def blocks(self, *blocks: Block) -> None:
+        self.paragraph(layout.side_by_side(blocks, self.room, GAP))
+
+    def table(self, rows: Sequence[Sequence[str]], align: str, styles: Sequence[str] = ()) -> None:
+        self.paragraph(layout.table(rows, align, styles, self.room))
 
     def text(self) -> Text:
         """Everything, with its colours."""

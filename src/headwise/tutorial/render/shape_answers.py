@@ -7,30 +7,30 @@ from headwise.layer import Projections, merge_heads, multi_head_attention, proje
 from headwise.tutorial.render.grid import Axis, Grid, vector
 from headwise.tutorial.render.screen import Screen, short
 from headwise.tutorial.steps.formulas import count
-from headwise.tutorial.steps.record import Record, largest_difference
+from headwise.tutorial.steps.record import TraceRecord, largest_difference
 from headwise.viewer.text import plain_numbers
 
 PADDED_LENGTH = 32
 
 
-def _shapes(screen: Screen, record: Record, remarks: dict[str, str]) -> None:
+def _shapes(screen: Screen, record: TraceRecord, remarks: dict[str, str]) -> None:
     steps = [record.steps[name] for name in remarks]
     screen.facts["shapes"] = {step.name: step.shape for step in steps}
     rows = [(s.name, f"({', '.join(s.axes)})", str(s.shape), remarks[s.name]) for s in steps]
     screen.table(rows, "<<<<")
 
 
-def z_width(screen: Screen, record: Record) -> None:
+def z_width(screen: Screen, record: TraceRecord) -> None:
     p = record.setting.p
     screen.say(
         f"Three arrays get called Z. One head's is d_v = {p.d_value} wide, which W_v decides, not "
-        f"W_o. Joined, the heads are {p.n_heads} * {p.d_value} = {len(p.w_o)} wide, and that sets "
+        f"W_o. Merged, the heads are {p.n_heads} * {p.d_value} = {len(p.w_o)} wide, and that sets "
         f"W_o's rows: it is {p.w_o.shape}. Z after W_o is as wide as W_o's columns, {p.d_out}."
     )
-    _shapes(screen, record, {"z_heads": "each head's Z", "concat": "joined", "output": "after W_o"})
+    _shapes(screen, record, {"z_heads": "each head's Z", "concat": "merged", "output": "after W_o"})
 
 
-def key_size(screen: Screen, record: Record) -> None:
+def key_size(screen: Screen, record: TraceRecord) -> None:
     p, (queries, keys) = record.setting.p, record.done.steps["scores"].inputs
     screen.say(
         f"Of one key, in one head: d_k = {p.d_head}. A dot product needs two vectors of one "
@@ -43,7 +43,7 @@ def key_size(screen: Screen, record: Record) -> None:
     screen.table(rows, "<<")
 
 
-def query_count(screen: Screen, record: Record) -> None:
+def query_count(screen: Screen, record: TraceRecord) -> None:
     setting, p = record.setting, record.setting.p
     n_q, n_k = setting.x.n, setting.source.n
     screen.say(
@@ -57,18 +57,18 @@ def query_count(screen: Screen, record: Record) -> None:
     screen.facts["decoding_weights"] = newest.shape
     screen.say(
         "n_q and n_k need not be equal. In cross-attention the keys come from another text. In "
-        "decoding, only the newest token asks, and the earlier keys wait in a cache: that one "
-        f"query against these keys gives weights of shape {newest.shape}."
+        "decoding, only the newest token has a query, and earlier keys are in the KV cache: that "
+        f"one query against these keys gives weights of shape {newest.shape}."
     )
 
 
-def softmax(screen: Screen, record: Record) -> None:
+def softmax(screen: Screen, record: TraceRecord) -> None:
     setting, weights = record.setting, record.first("weights")[0]
     n_q, n_k = weights.shape
     d_v = setting.p.d_value
     screen.say(
         f"Along n_k, the last axis. A head's scores are (n_q, n_k) = {weights.shape}, and each "
-        "query shares out 1 among the keys. So the rows add up to 1, and the columns need not."
+        "query has a distribution over the keys. So rows add up to 1, and columns need not."
     )
     rows, columns = weights.sum(1), weights.sum(0)
     screen.facts |= {"row_sums": plain_numbers(rows), "column_sums": plain_numbers(columns)}
@@ -76,18 +76,18 @@ def softmax(screen: Screen, record: Record) -> None:
     down, across = (Axis([*side.labels, "SUM"]) for side in (setting.x, setting.source))
     screen.blocks(Grid(summed, down, across, "weights, head 0", 0).block(screen.room))
     screen.say(
-        f"weights {weights.shape} @ values {(n_k, d_v)} uses up n_k. Out comes one vector of d_v "
+        f"weights {weights.shape} @ values {(n_k, d_v)} sums over n_k, giving one vector of d_v "
         f"for each query: {(n_q, d_v)}. Texts that write vectors as columns call that "
         f"d_v x n_q, {d_v} x {n_q}."
     )
 
 
-def padding(screen: Screen, record: Record) -> None:
+def padding(screen: Screen, record: TraceRecord) -> None:
     setting, call = record.setting, record.done.call
     n_q, n_k = (side.n - side.padding for side in (setting.x, setting.source))
     length = setting.source.n if setting.source.padding else max(PADDED_LENGTH, n_k + 8)
     screen.say(
-        "It is the number of tokens, plus padding. A tokenizer may cut a word into several "
+        "It is the number of tokens, plus padding. A tokenizer may split a word into several "
         "tokens, and padding makes the texts of a batch equally long. The mask hides it, so it "
         "changes nothing for the real tokens."
     )
@@ -120,7 +120,7 @@ def padding(screen: Screen, record: Record) -> None:
     screen.table(rows, "<<<", ["dim"])
 
 
-def ids(screen: Screen, record: Record) -> None:
+def ids(screen: Screen, record: TraceRecord) -> None:
     setting, x = record.setting, record.first("x")
     screen.say(
         "No. An id is a row number in the embedding table. Every row is equally long, "
@@ -141,11 +141,11 @@ def ids(screen: Screen, record: Record) -> None:
     screen.table(rows, "<>><", ["dim"])
 
 
-def reshapes(screen: Screen, record: Record) -> None:
+def reshapes(screen: Screen, record: TraceRecord) -> None:
     setting, p = record.setting, record.setting.p
     b, n, h, d = int(np.prod(setting.lead)), setting.x.n, p.n_heads, p.d_head
     screen.say(
-        "They move numbers and change none. The reshape cuts each token's row into heads. The "
+        "They move numbers and change none. The reshape splits each token's row into heads. The "
         "transpose brings each head's tokens together. Some courses then fold the heads into the "
         "batch. Merging runs the same steps backwards."
     )
@@ -183,7 +183,7 @@ def reshapes(screen: Screen, record: Record) -> None:
         heads(numbered.reshape(b, h, n, d))
 
 
-def output(screen: Screen, record: Record) -> None:
+def output(screen: Screen, record: TraceRecord) -> None:
     p = record.setting.p
     screen.say(
         "There is one output for each query, and W_o sets its width. Choosing d_model lets the "

@@ -1,4 +1,4 @@
-"""A whole trace, told in the terminal."""
+"""Every step of a trace, for the terminal."""
 
 from rich.text import Text
 
@@ -6,14 +6,16 @@ from headwise.tutorial.render.grid import SKIPPED, Axis, Grid, pick
 from headwise.tutorial.render.screen import GAP, Screen, short
 from headwise.tutorial.steps import costs, formulas
 from headwise.tutorial.steps.computation import Step
-from headwise.tutorial.steps.record import Record
+from headwise.tutorial.steps.record import TraceRecord
 
 MAX_HEADS = 4
 MAX_WORDS = 40
 ROUTE = "x", "q", "q_heads", "weights", "z_heads", "concat", "output"
 
 
-def narrate(record: Record, width: int = 80, head: int | None = None, cli: bool = False) -> Screen:
+def narrate(
+    record: TraceRecord, width: int = 80, head: int | None = None, cli: bool = False
+) -> Screen:
     """Every step, or one `head` of those that have heads. `cli` adds hints about flags."""
     screen, setting = Screen(width), record.setting
     introduce(screen, record)
@@ -45,7 +47,7 @@ def narrate(record: Record, width: int = 80, head: int | None = None, cli: bool 
     return screen
 
 
-def introduce(screen: Screen, record: Record) -> None:
+def introduce(screen: Screen, record: TraceRecord) -> None:
     setting = record.setting
     screen.heading(formulas.title(setting))
     screen.say(formulas.sizes(setting))
@@ -55,7 +57,7 @@ def introduce(screen: Screen, record: Record) -> None:
         screen.say("The numbers shown are those of the first batch entry.")
 
 
-def say_checks(screen: Screen, record: Record) -> None:
+def say_checks(screen: Screen, record: TraceRecord) -> None:
     if checks := record.checks():
         screen.heading("Checked")
         for sentence in checks:
@@ -71,7 +73,7 @@ def _show_list(screen: Screen, step: Step) -> bool:
     return None in picks
 
 
-def _show_matrices(screen: Screen, record: Record, step: Step, only: int | None) -> bool:
+def _show_matrices(screen: Screen, record: TraceRecord, step: Step, only: int | None) -> bool:
     values, p = record.first(step.name), record.setting.p
     owner = "kv head" if any(axis.startswith("kv_") for axis in step.axes) else "head"
     rows, columns = (
@@ -106,7 +108,7 @@ def _show_matrices(screen: Screen, record: Record, step: Step, only: int | None)
     return missing or any(grid.abridged for grid in grids)
 
 
-def _hint(screen: Screen, record: Record) -> None:
+def _hint(screen: Screen, record: TraceRecord) -> None:
     labels = record.setting.x.labels
     position = min(1, len(labels) - 1)
     word = labels[position]

@@ -106,7 +106,7 @@ def attend(setting: Setting, call: Problem, *heads: np.ndarray) -> np.ndarray:
 def _scores(call: Problem) -> list[tuple[str, np.ndarray]]:
     """Each stage is the reference with the later ones switched off.
 
-    That also shows the true scores of hidden keys, which the reference blanks under a mask.
+    That also shows the true scores of hidden keys, which the reference zeroes under a mask.
     """
     kept = call._replace(dropout=0.0)
     unmasked = kept._replace(terms=())
@@ -128,13 +128,13 @@ def _compare(z: np.ndarray, call: Problem) -> float:
     """How far the kernel's heads are from `weights @ v`, where both are finite."""
     expected = reference.attention(call).out
     difference = np.nan_to_num(abs(z - expected), nan=0.0, posinf=0.0).max()
-    # A score's last bit moves its weight by that share, so huge scores widen the allowance.
+    # A score's last bit moves its weight by that fraction, so huge scores widen the tolerance.
     q, k, v = (np.nan_to_num(abs(x), nan=0.0, posinf=0.0).max() for x in (call.q, call.k, call.v))
     allowed = v * (1e-6 + 1e-14 * q * k * call.sizes.d_k * abs(call.scale))
     lost = np.isfinite(call.v).all() and (np.isfinite(expected) & ~np.isfinite(z)).any()
     if difference > allowed or lost:
         raise RuntimeError(
-            f"the fused kernel differs from the steps by {difference:.3g}, which is a fault in "
+            f"the fused kernel differs from the steps by {difference:.3g}, which is a bug in "
             "headwise; `headwise doctor` tests the kernels"
         )
     return float(difference)

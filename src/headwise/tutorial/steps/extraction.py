@@ -1,4 +1,4 @@
-"""A model's attention layer taken apart: its input, its four matrices, and the steps between.
+"""A model's attention layer decomposed: its input, its four matrices, and the steps between.
 
 Names only suggest which module is which. Each part is accepted because it gives the numbers that
 the layer really passed to attention, and a layer that cannot be rebuilt so is refused.
@@ -17,7 +17,7 @@ from headwise.core.rope import Rope
 from headwise.heads.recorder import evaluating
 from headwise.hooks import intercept
 from headwise.layer import Projections, merge_heads, project, split_heads
-from headwise.tutorial.steps.layer_inputs import Adjustment, to_float64
+from headwise.tutorial.steps.layer_inputs import Adjustment, Setting, Tokens, to_float64
 from headwise.tutorial.steps.record import MODEL_TOLERANCE
 
 _SEPARATE = {
@@ -27,24 +27,15 @@ _SEPARATE = {
 }
 
 
-class Parts(NamedTuple):
-    x: np.ndarray
-    context: np.ndarray | None
-    p: Projections
-    adjustments: tuple[Adjustment, ...]
-    options: dict[str, Any]
-    output: np.ndarray  # of the model's own attention code, after its output projection
-
-
-class _Product(NamedTuple):
+class _Linear(NamedTuple):
     """A linear module, or some of its columns, and what it was applied to."""
 
     x: np.ndarray
     w: np.ndarray
     b: np.ndarray | None
 
-    def columns(self, which: np.ndarray) -> "_Product":
-        return _Product(self.x, self.w[:, which], None if self.b is None else self.b[which])
+    def columns(self, which: np.ndarray) -> "_Linear":
+        return _Linear(self.x, self.w[:, which], None if self.b is None else self.b[which])
 
     def heads(self, n_heads: int) -> np.ndarray:
         return split_heads(project(self.x, self.w, self.b), n_heads)
@@ -53,18 +44,19 @@ class _Product(NamedTuple):
         return self.w.shape[1] % len(heads) == 0 and _same(self.heads(len(heads)), heads)
 
 
-class _Unfollowable(Exception):
+class _UnsupportedLayer(Exception):
     """The reason why a layer cannot be rebuilt."""
 
 
-def dissect(model: Any, inputs: dict[str, Any], name: str, module: Any) -> Parts:
+def extract(model: Any, inputs: dict[str, Any], name: str, module: Any) -> tuple[Setting, Any]:
+    """The layer's setting, and the output that the model's own attention code gives."""
     try:
         seen = _Observer(model, module)
         seen.run(inputs)
-        return _rebuild(seen, _own_output(model, inputs, seen.output_module))
-    except _Unfollowable as reason:
+        return _rebuild(seen), _own_output(model, inputs, seen.output_module)
+    except _UnsupportedLayer as reason:
         raise ValueError(
-            f"cannot follow {name} of {type(model).__name__}: {reason}. "
+            f"cannot trace {name} of {type(model).__name__}: {reason}. "
             "`headwise survey` can still show its weights"
         ) from None
 
@@ -75,7 +67,7 @@ class _Observer:
     def __init__(self, model: Any, module: Any) -> None:
         self.model, self.module = model, module
         self.names = {child: name.rpartition(".")[2] for name, child in module.named_modules()}
-        self.products: dict[str, _Product] = {}  # those before attention, by name
+        self.linears: dict[str, _Linear] = {}  # those before attention, by name
         self.angles: Any = None
         self.heads: list[np.ndarray] = []  # q, k and v as attention got them
         self.options: dict[str, Any] = {}
@@ -91,9 +83,9 @@ class _Observer:
                     hooks.enter_context(linear.register_forward_pre_hook(self._project))
             self.model(**inputs)
         if not self.heads:
-            raise _Unfollowable("a text does not pass through it")
+            raise _UnsupportedLayer("it is not called on a text input")
         if self.output_module is None:
-            raise _Unfollowable("its joined heads do not go straight into a linear projection")
+            raise _UnsupportedLayer("its merged heads do not go directly into a linear projection")
 
     def _enter(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for given in *args, kwargs.get("position_embeddings"):
@@ -102,7 +94,7 @@ class _Observer:
 
     def _project(self, linear: Any, args: tuple[Any, ...]) -> None:
         if not self.heads and linear in self.names:
-            self.products[self.names[linear]] = _product(linear, args[0][0])
+            self.linears[self.names[linear]] = _linear_of(linear, args[0][0])
         elif self.heads and self.output_module is None and torch.equal(args[0], self.merged):
             self.output_module = linear
 
@@ -125,51 +117,48 @@ def _own_output(model: Any, inputs: dict[str, Any], output_module: Any) -> np.nd
     return outputs[0]
 
 
-def _rebuild(seen: _Observer, output: np.ndarray) -> Parts:
+def _rebuild(seen: _Observer) -> Setting:
     given_q, given_k, given_v = seen.heads
-    fitting = [(q, k, v) for q, k, v in _readings(seen) if v.gives(given_v)]
+    fitting = [(q, k, v) for q, k, v in _qkv_candidates(seen) if v.gives(given_v)]
     if not fitting:
-        raise _Unfollowable("its values do not come from one linear projection of its input")
+        raise _UnsupportedLayer("its values do not come from one linear projection of its input")
 
     (q, k, v), options = fitting[0], dict(seen.options)
     own_q, own_k = q.heads(len(given_q)), k.heads(len(given_k))
     if own_q.shape != given_q.shape or own_k.shape != given_k.shape:
-        raise _Unfollowable("its queries or keys are not one linear projection of its input")
+        raise _UnsupportedLayer("its queries or keys are not one linear projection of its input")
     for adjustments in _adjustments(seen, own_q.shape):
         new_q, new_k = own_q, own_k
         for change in adjustments:
             new_q, new_k = change.q(new_q), change.k(new_k)
-        # Some models scale the queries, not the scores, which comes to the same.
+        # Some models scale the queries, not the scores, which is equivalent.
         factor = np.vdot(given_q, new_q) / (np.vdot(new_q, new_q) or 1)
         factor = 1.0 if _same(new_q, given_q) else factor
         if _same(new_q * factor, given_q) and _same(new_k, given_k):
             break
     else:
-        raise _Unfollowable(
-            "it changes its queries or keys in a way other than a norm of each head or a rotary "
-            "embedding that is handed to it"
-        )
+        raise _UnsupportedLayer("it changes its queries or keys beyond a per-head norm and RoPE")
     if factor != 1:
         options["scale"] = float(factor * (options.get("scale") or given_q.shape[-1] ** -0.5))
     if options.get("bias") is not None and not options["bias"].any():  # T5's cross-attention
         del options["bias"]
 
-    o = _product(seen.output_module, seen.merged[0])
+    o = _linear_of(seen.output_module, seen.merged[0])
     p = Projections(q.w, k.w, v.w, o.w, len(given_q), b_q=q.b, b_k=k.b, b_v=v.b, b_o=o.b)
-    context = None if np.array_equal(q.x, k.x) else k.x
-    return Parts(q.x, context, p, adjustments, options, output)
+    context = None if np.array_equal(q.x, k.x) else Tokens(k.x)
+    return Setting(Tokens(q.x), p, context, options, adjustments)
 
 
-def _readings(seen: _Observer) -> Iterator[list[_Product]]:
-    """The ways in which the module's linear products could be q, k and v."""
+def _qkv_candidates(seen: _Observer) -> Iterator[list[_Linear]]:
+    """The ways in which the module's linear modules could be q, k and v."""
     separate = [
-        next((seen.products[name] for name in names if name in seen.products), None)
+        next((seen.linears[name] for name in names if name in seen.linears), None)
         for names in _SEPARATE.values()
     ]
     if found := all(separate):
-        yield [product for product in separate if product]
+        yield [linear for linear in separate if linear]
     widths = [len(heads) * heads.shape[-1] for heads in seen.heads]
-    for fused in [] if found else seen.products.values():
+    for fused in [] if found else seen.linears.values():
         columns = np.arange(fused.w.shape[1])
         if len(columns) == sum(widths):
             yield [fused.columns(part) for part in np.split(columns, np.cumsum(widths)[:2])]
@@ -204,10 +193,10 @@ def _applying(norm: Any) -> Callable[[np.ndarray], np.ndarray]:
     return lambda heads: to_float64(norm(torch.tensor(heads, dtype=torch.float32)))
 
 
-def _product(linear: Any, x: Any) -> _Product:
+def _linear_of(linear: Any, x: Any) -> _Linear:
     w = linear.weight if isinstance(linear, Conv1D) else linear.weight.T
     bias = None if linear.bias is None else to_float64(linear.bias)
-    return _Product(to_float64(x), to_float64(w), bias)
+    return _Linear(to_float64(x), to_float64(w), bias)
 
 
 def _same(ours: np.ndarray, theirs: np.ndarray) -> bool:

@@ -10,8 +10,8 @@ from headwise.tutorial.steps.layer_inputs import Setting
 
 _ROLES = {
     "q": ("queries", "what each token looks for"),
-    "k": ("keys", "what each token offers to be found by"),
-    "v": ("values", "what each token hands over when it is found"),
+    "k": ("keys", "what each token is matched on"),
+    "v": ("values", "what each token contributes when it is attended to"),
 }
 
 
@@ -45,7 +45,7 @@ def sizes(setting: Setting) -> str:
         head = f"d_k = {p.d_head}, d_v = {p.d_value}"
     parts += [f"d_model = {p.d_model}", f"{count(p.n_heads, 'head')} of size {head}"]
     if p.n_kv_heads != p.n_heads:
-        parts.append(count(p.n_kv_heads, "key/value head"))
+        parts.append(count(p.n_kv_heads, "KV head"))
     return f"{', '.join(parts)}."
 
 
@@ -68,7 +68,7 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
         case "rotated":
             return (
                 f"{name} = {before} * cos + partner({before}) * sin",
-                "The rotary embedding turns pairs of numbers by an angle that grows with the "
+                "RoPE rotates pairs of features by an angle that grows with the "
                 "token's position, so that a score can tell how far apart two tokens are.",
             )
         case "scores":
@@ -82,7 +82,7 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
         case "capped":
             return (
                 f"capped = {call.softcap:g} * tanh(scaled / {call.softcap:g})",
-                f"Every score is squeezed to lie between -{call.softcap:g} and {call.softcap:g}.",
+                f"Every score is soft-capped to between -{call.softcap:g} and {call.softcap:g}.",
             )
         case "biased":
             return (
@@ -97,7 +97,7 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
         case "dropped":
             return (
                 f"dropped = where(kept, weights / (1 - {call.dropout:g}), 0)",
-                "Dropout zeroes weights at random and enlarges the rest to keep their mean.",
+                "Dropout zeroes weights at random and rescales the rest to keep their mean.",
             )
         case "mix":
             return (
@@ -108,7 +108,7 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
     return (
         f"concat = z_heads.swapaxes(-3, -2).reshape({_lead(setting)}{setting.x.n}, "
         f"{p.n_heads * p.d_value})",
-        "The split is undone: each token's results from all heads are laid side by side.",
+        "The split is undone: each token's results from all heads are concatenated.",
     )
 
 
@@ -116,9 +116,9 @@ def _input(name: str, operation: str, setting: Setting) -> tuple[str, str]:
     of_context = name.startswith("context")
     side, prefix = (setting.source, "context_") if of_context else (setting.x, "")
     text, width = "the context" if of_context else "the text", side.vectors.shape[-1]
-    padded = f" The last {count(side.padding, 'place')} hold padding." if side.padding else ""
+    padded = f" The last {count(side.padding, 'position')} hold padding." if side.padding else ""
     if operation == "tokens" and setting.origin:
-        pieces = "The model's tokenizer cuts {} into tokens, and may add special ones."
+        pieces = "The model's tokenizer splits {} into tokens, and may add special ones."
         return f"{name} = tokenizer({text})", pieces.format(text) + padded
     if operation == "tokens":
         return f"{name} = {text}, split at spaces", f"Here a token is a word.{padded}"
@@ -130,7 +130,7 @@ def _input(name: str, operation: str, setting: Setting) -> tuple[str, str]:
     if setting.origin and of_context:
         return "context = encoder(context_ids)", f"The encoder's output: {row}{keys}"
     if setting.origin:
-        earlier = f"What the embedding table and all earlier layers hand to this one: {row}"
+        earlier = f"What the embedding table and all earlier layers pass to this one: {row}"
         return "x = the layer's input", earlier
     if side.ids is None:
         return f"{name} = the input", f"The input has {row}{keys}{padded}"
@@ -166,14 +166,14 @@ def _split(name: str, before: str, shape: tuple[int, ...], setting: Setting) -> 
     formula = f"{name} = {before}.reshape({_lead(setting)}{n}, {heads}, {d}).swapaxes(-3, -2)"
     if before == "q":
         return formula, (
-            f"Each row of q is cut into {count(heads, 'piece')} of {d}, and each head gets one. "
+            f"Each row of q is split into {count(heads, 'piece')} of {d}, and each head gets one. "
             "No number changes; they are only regrouped."
         )
-    sentence = f"The same cut for the {_ROLES[before][0]}."
+    sentence = f"The same split for the {_ROLES[before][0]}."
     if heads != p.n_heads and before == "k":
         sentence += (
-            f" There are fewer of these heads: each serves {p.n_heads // heads} query heads, "
-            "which makes the cache that much smaller."
+            f" This is GQA: each KV head serves {p.n_heads // heads} query heads, "
+            "which makes the KV cache that much smaller."
         )
     return formula, sentence
 
@@ -183,7 +183,7 @@ def _scaling(scale: float, d_k: int) -> tuple[str, str]:
         return (
             f"scaled = scores / sqrt(d_k) = scores / {math.sqrt(d_k):.3g}",
             "Longer vectors give larger dot products. Dividing by sqrt(d_k) undoes that, so that "
-            "the softmax does not hand everything to one key.",
+            "the softmax does not put all the weight on one key.",
         )
     usual = f"not by the usual 1 / sqrt(d_k) = {d_k**-0.5:.3g}"
     return f"scaled = scores * {scale:.4g}", f"This layer scales by {scale:.4g}, {usual}."
@@ -206,9 +206,9 @@ def _masking(masked: np.ndarray, setting: Setting) -> str:
 
 
 def _softmax(done: Computation) -> str:
-    sentence = "Each row becomes shares that add up to 1: how much that query takes from each key."
+    sentence = "Each row becomes weights that add up to 1: how much that query takes from each key."
     if done.call.sinks is not None:
-        sentence += " A sink keeps one share and has no value, so these rows add up to less."
+        sentence += " A sink takes some weight and has no value, so these rows add up to less."
     if (done.steps["masked"].values == -np.inf).all(-1).any():
         sentence += " A query that sees no key gets 0 everywhere."
     return sentence

@@ -1,8 +1,7 @@
 """A text run through a pretrained model, to find what one of its attention layers was given."""
 
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from headwise.core.errors import needs_extra
 from headwise.tutorial.steps.layer_inputs import Origin, Setting, Tokens, refuse_too_large
@@ -15,7 +14,7 @@ with needs_extra("models"):
     from headwise.compat.acceleration import accelerated, attention_modules
     from headwise.heads import pretrained, prompts
     from headwise.heads.recorder import find_layer, watch
-    from headwise.tutorial.steps.extraction import dissect
+    from headwise.tutorial.steps.extraction import extract
 
 
 def setting(
@@ -31,8 +30,8 @@ def setting(
     model = pretrained.load_model(name)
     if model.main_input_name != "input_ids":
         raise ValueError(
-            f"explain follows a text, and {type(model).__name__} takes {model.main_input_name}; "
-            "`headwise survey` takes images too"
+            f"explain supports only text models, but {type(model).__name__} takes "
+            f"{model.main_input_name}; `headwise survey` also supports images"
         )
     with accelerated(model):  # refuses a model whose attention cannot be reached
         modules = attention_modules(model)
@@ -42,45 +41,39 @@ def setting(
     tokenizer = pretrained.load_tokenizer(name)
     inputs, padding = _inputs(model, tokenizer, given, context, pad_to)
 
-    crossing = _cross_layers(model, inputs)
+    cross = _cross_layers(model, inputs)
     if layer is None:
-        index = crossing[0] if context is not None and crossing else 0
+        index = cross[0] if context is not None and cross else 0
     path = names[index]
     notes = [f"The weights are those of {path}. Layers run from 0 to {len(names) - 1}."]
-    if crossing:
+    if cross:
         fed = "the context, and the decoder the text"
         if context is None:
             fed = "the text, and the decoder the model's own reply"
-        listed = ", ".join(map(str, crossing))
+        listed = ", ".join(map(str, cross))
         notes.append(f"The encoder reads {fed}. The cross-attention layers are {listed}.")
 
-    parts = dissect(model, inputs, path, modules[path])
+    found, output = extract(model, inputs, path, modules[path])
 
-    def side(vectors: np.ndarray, decoder: bool) -> Tokens:
+    def labelled(side: Tokens, decoder: bool) -> Tokens:
         ids = inputs["decoder_input_ids" if decoder else "input_ids"][0].tolist()
-        if len(ids) != len(vectors):
-            raise ValueError(f"cannot trace {path}: got {len(vectors)} rows for {len(ids)} tokens")
-        return Tokens(vectors, _words(tokenizer, ids), ids, 0 if decoder else padding)
+        if len(ids) != side.n:
+            raise ValueError(f"cannot trace {path}: got {side.n} rows for {len(ids)} tokens")
+        return Tokens(side.vectors, _words(tokenizer, ids), ids, 0 if decoder else padding)
 
-    in_decoder = bool(crossing) and modules[path] not in set(model.get_encoder().modules())
+    in_decoder = bool(cross) and modules[path] not in set(model.get_encoder().modules())
     table = tuple(model.get_input_embeddings().weight.shape)
-    return Setting(
-        side(parts.x, in_decoder),
-        parts.p,
-        None if parts.context is None else side(parts.context, False),
-        parts.options,
-        parts.adjustments,
-        Origin(name, index, path, table, parts.output),
-        tuple(notes),
-    )
+    x, source = labelled(found.x, in_decoder), found.context and labelled(found.context, False)
+    origin = Origin(name, index, path, table, output)
+    return replace(found, x=x, context=source, origin=origin, notes=tuple(notes))
 
 
 def _inputs(
     model: Any, tokenizer: Any, given: str | list[int], context: str | None, pad_to: int | None
 ) -> tuple[dict[str, Any], int]:
     """The model's arguments, and how much padding its input_ids end in."""
-    two_sided = model.config.is_encoder_decoder
-    if context is not None and not two_sided:
+    seq2seq = model.config.is_encoder_decoder
+    if context is not None and not seq2seq:
         raise ValueError(
             f"{type(model).__name__} has no cross-attention, so it cannot take --context; "
             "an encoder-decoder such as google-t5/t5-small can"
@@ -89,12 +82,12 @@ def _inputs(
         texts = (given,) if context is None else (context, given)
         _refuse_too_long(model, max(len(tokenizer(t, verbose=False)["input_ids"]) for t in texts))
         inputs = dict(prompts.from_text(model, tokenizer, *texts).inputs)
-    elif two_sided:
-        raise ValueError(f"{type(model).__name__} reads two sequences; give it a text, not --ids")
+    elif seq2seq:
+        raise ValueError(f"{type(model).__name__} is an encoder-decoder; pass a text, not --ids")
     else:
         rows = len(model.get_input_embeddings().weight)
         if max(given) >= rows:
-            raise ValueError(f"there is no id {max(given)}; the model has ids 0 to {rows - 1}")
+            raise ValueError(f"id {max(given)} is out of range; the model has ids 0 to {rows - 1}")
         inputs = {"input_ids": torch.tensor([given])}
 
     n = inputs["input_ids"].shape[1]

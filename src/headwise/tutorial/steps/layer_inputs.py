@@ -13,7 +13,7 @@ from headwise.layer import Projections
 
 
 class Tokens(NamedTuple):
-    """One side's vectors, and what they stand for where that is known."""
+    """A sequence's vectors, with its words and ids where they are known."""
 
     vectors: np.ndarray  # (..., n, width), float64
     words: Sequence[str] | None = None
@@ -37,7 +37,7 @@ class Tokens(NamedTuple):
 
 
 class Adjustment(NamedTuple):
-    """Something that a model does to the split queries and keys before it compares them."""
+    """QK-norm or RoPE: what a model applies to the split queries and keys before the scores."""
 
     name: str  # "normed" or "rotated"
     q: Callable[[np.ndarray], np.ndarray]
@@ -78,14 +78,11 @@ def refuse_too_large(
     lead: Sequence[int], heads: int, n_q: int, n_k: int, width: int, limit: int = DENSE_LIMIT
 ) -> None:
     """Called before anything is allocated. `width` is that of the widest step."""
-    mend = (
-        "A trace keeps every step; choose fewer tokens or smaller sizes. For long inputs, "
-        "use `headwise survey` or headwise.summarize."
-    )
+    fix = "Use fewer tokens or smaller sizes; for long inputs, use `headwise survey` or summarize."
     copies = 12  # the steps of each kind, and the reference's temporaries
-    check_dense("a trace with scores", (*lead, heads, n_q, n_k), 8 * copies, limit, mend)
+    check_dense("a trace that keeps scores", (*lead, heads, n_q, n_k), 8 * copies, limit, fix)
     rows = math.prod(lead) * max(n_q, n_k)
-    check_dense("a trace with vectors", (rows, width), 8 * copies, limit, mend)
+    check_dense("a trace that keeps activations", (rows, width), 8 * copies, limit, fix)
 
 
 def to_float64(x: Array) -> np.ndarray:

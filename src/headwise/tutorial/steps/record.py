@@ -22,7 +22,7 @@ def metadata(step: Step) -> dict[str, Any]:
     return {"name": step.name, **shape, "formula": step.formula, "sentence": step.sentence}
 
 
-class Record:
+class TraceRecord:
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
         self.done = compute(setting)
@@ -44,22 +44,23 @@ class Record:
         return self.setting.x.labels if axis in ("n_q", "tokens") else None
 
     def head_size(self, axis: str) -> int | None:
-        """How many places each head owns along an axis that joins the heads."""
+        """The head size along an axis of merged heads."""
         p = self.setting.p
         return {"d_k": p.d_head, "d_v": p.d_value}.get(axis.partition("*")[2])
 
     def check_head(self, head: int) -> None:
         heads = self.setting.p.n_heads
         if not 0 <= whole_number("head", head) < heads:
-            raise ValueError(f"there is no head {head}; this layer has heads 0 to {heads - 1}")
+            raise ValueError(f"head {head} is out of range; this layer has heads 0 to {heads - 1}")
 
     def checks(self) -> list[str]:
         """What the steps were compared with."""
-        backend = self.setting.options.get("backend")
-        said = [
-            "z_heads comes from the fused kernel, which never stores the scores. It matches the "
-            f"steps shown; the largest difference is {self.done.kernel_error:.1e}."
-        ][: backend != "reference"]
+        said = []
+        if self.setting.options.get("backend") != "reference":
+            said.append(
+                "z_heads comes from the fused kernel, which never stores the scores. It matches "
+                f"the steps shown; the largest difference is {self.done.kernel_error:.1e}."
+            )
         if self.model_error is not None:
             said.append(
                 "The output matches what the model's own layer gave, in float32; the largest "
@@ -76,7 +77,7 @@ class Record:
         error = largest_difference(self.steps["output"].values[:real], theirs)
         if not error <= MODEL_TOLERANCE * abs(theirs).max():
             raise ValueError(
-                f"cannot follow {origin.module}: the traced output differs from the layer's own by "
-                f"{error:.2g}, so the layer has a step that explain does not know"
+                f"cannot trace {origin.module}: the traced output differs from the layer's own by "
+                f"{error:.2g}, so the layer has a step that explain does not support"
             )
         return error

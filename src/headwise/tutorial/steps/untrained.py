@@ -23,9 +23,9 @@ NOTE = (
 def words_of(name: str, text: str) -> list[str]:
     words = text.split()
     if not words:
-        raise ValueError(f'{name} is empty; give some words, such as "{TEXT}"')
+        raise ValueError(f'{name} is empty; expected words, such as "{TEXT}"')
     if any("\ud800" <= character <= "\udfff" for character in text):  # bytes Python cannot decode
-        raise ValueError(f"{name} holds bytes that are not in this locale's encoding; use UTF-8")
+        raise ValueError(f"{name} contains bytes that this locale cannot decode; use UTF-8")
     return words
 
 
@@ -38,7 +38,7 @@ def vocabulary(*texts: Sequence[str]) -> dict[str, int]:
 def embed(
     ids: Sequence[int], width: int, seed: int, words: Sequence[str] | None = None, padding: int = 0
 ) -> Tokens:
-    """Rows of an endless random table. Each is drawn from its id, so only those read exist."""
+    """Random embeddings. Each row is seeded by its id, so no table has to be allocated."""
     ids = [*ids, *[PAD_ID] * padding]
     rows = {i: np.random.default_rng([seed, 1, i]).standard_normal(width) for i in set(ids)}
     padded = None if words is None else [*words, *["<pad>"] * padding]
@@ -47,7 +47,7 @@ def embed(
 
 def padding_to(length: int | None, n: int) -> int:
     if length is not None and length < n:
-        raise ValueError(f"cannot pad {n} tokens to {length}; give --pad-to {n} or more")
+        raise ValueError(f"--pad-to must be at least the input length, {n}, got {length}")
     return 0 if length is None else length - n
 
 
@@ -93,7 +93,7 @@ def setting(
         source = source.broadcast(lead)
 
     options: dict[str, Any] = {}
-    if causal:  # the last real query stands on the last real key, however much padding follows
+    if causal:  # bottom-right alignment of the real tokens, however much padding follows
         options = {"mask": masks.causal(), "offset": (len(context_words) or n) - n}
     if padding and source is None:
         unpadded = masks.lengths([n])
