@@ -11,18 +11,11 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import headwise
 from headwise.cli import console, survey_tables
+from headwise.cli.console import flag, option
 from headwise.viewer.files import write_atomically
 from headwise.viewer.text import plain_numbers
 
 MAX_CHARACTERS = 8_000_000  # about two million tokens
-
-
-def _option(metavar: str, meaning: str, **limits: Any) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, show_default=False, **limits)
-
-
-def _flag(name: str, meaning: str) -> Any:
-    return typer.Option(name, help=meaning)
 
 
 def survey(
@@ -30,28 +23,28 @@ def survey(
     text: Annotated[
         str | None, typer.Argument(help="The input. By default, repeated random tokens.")
     ] = None,
-    file: Annotated[Path | None, _option("PATH", "Read the text from a UTF-8 file.")] = None,
-    image: Annotated[Path | None, _option("PATH", "The input of an image model.")] = None,
+    file: Annotated[Path | None, option("PATH", "Read the text from a UTF-8 file.")] = None,
+    image: Annotated[Path | None, option("PATH", "The input of an image model.")] = None,
     answer: Annotated[
-        str | None, _option("TEXT", "Append an answer, and rank the passages that it looked at.")
+        str | None, option("TEXT", "Append an answer, and rank the passages that it looked at.")
     ] = None,
-    layers: Annotated[str | None, _option("LIST", "Only these layers, such as 0,4-7.")] = None,
+    layers: Annotated[str | None, option("LIST", "Only these layers, such as 0,4-7.")] = None,
     ablate: Annotated[
-        bool, _flag("--ablate", "Rank the heads by the change in loss without each one.")
+        bool, flag("--ablate", "Rank heads by the loss change when ablated.")
     ] = False,
     mode: Annotated[
-        str | None, _option("zero|mean", "What an ablated head writes. By default, zero.")
+        str | None, option("zero|mean", "The kind of ablation. By default, zero.")
     ] = None,
-    sort: Annotated[str | None, _option("SCORE", "Sort by a score, such as induction.")] = None,
-    top: Annotated[int | None, _option("N", "List only the first N rows.", min=1)] = None,
-    as_json: Annotated[bool, _flag("--json", "Print JSON instead of the table.")] = False,
-    csv: Annotated[Path | None, _option("PATH", "Write the heads, or the passages.")] = None,
-    html: Annotated[Path | None, _option("PATH", "Write the explorer, an offline page.")] = None,
+    sort: Annotated[str | None, option("SCORE", "Sort by a score, such as induction.")] = None,
+    top: Annotated[int | None, option("N", "List only the first N rows.", min=1)] = None,
+    as_json: Annotated[bool, flag("--json", "Print JSON instead of the table.")] = False,
+    csv: Annotated[Path | None, option("PATH", "Write the heads, or the passages.")] = None,
+    html: Annotated[Path | None, option("PATH", "Write the explorer, an offline page.")] = None,
     serve: Annotated[
-        bool, _flag("--serve", "Serve the explorer on 127.0.0.1, exact at any length.")
+        bool, flag("--serve", "Serve the explorer on 127.0.0.1, exact at any length.")
     ] = False,
     port: Annotated[
-        int | None, _option("N", "The port for --serve. By default, a free one.", min=0, max=65535)
+        int | None, option("N", "The port for --serve. By default, a free one.", min=0, max=65535)
     ] = None,
 ) -> None:
     """See what every head of a model does, at any length."""
@@ -59,11 +52,11 @@ def survey(
         raise ValueError(f"--json prints to standard output; to save it, use: --json > {text}")
     text = _text(text, file, image, answer)
     if mode not in (None, "zero", "mean"):
-        raise ValueError(f"--mode is zero or mean, not {mode!r}")
+        raise ValueError(f"--mode must be zero or mean, got {mode!r}")
     if mode is not None and not ablate:
-        raise ValueError("--mode says how to ablate; give --ablate too")
+        raise ValueError("--mode requires --ablate")
     if port is not None and not serve:
-        raise ValueError("--port says where to serve; give --serve too")
+        raise ValueError("--port requires --serve")
     order = _order(sort, ablate)
     _check_outputs([path for path in (csv, html) if path], file or image)
     chosen = None if layers is None else _layer_list(layers)
@@ -122,7 +115,7 @@ def _order(sort: str | None, ablate: bool) -> str | None:
         if sort.replace("-", "_") in (name, heading):
             return name
     names = ", ".join(survey_tables.COLUMNS)
-    raise ValueError(f"--sort takes one of {names}, or loss with --ablate; not {sort!r}")
+    raise ValueError(f"--sort must be one of {names}, or loss with --ablate; got {sort!r}")
 
 
 def _prompt(
@@ -162,7 +155,7 @@ def _text(
     text: str | None, file: Path | None, image: Path | None, answer: str | None
 ) -> str | None:
     if sum(given is not None for given in (text, file, image)) > 1:
-        raise ValueError("give one input: a text, --file or --image")
+        raise ValueError("pass only one of: a text, --file or --image")
     if image is not None:
         image.open("rb").close()  # fail before the model is loaded
     if file is not None:
@@ -171,11 +164,11 @@ def _text(
         console.progress(f"Taking {text!r} as the text. To read that file, use --file or --image.")
     for what, words in (file or "the text", text), ("the answer", answer):
         if words is not None and not words.strip():
-            raise ValueError(f"{what} is empty; give some words")
+            raise ValueError(f"{what} is empty")
         if words is not None and re.search("[\ud800-\udfff]", words):
             raise ValueError(f"{what} is not valid UTF-8; check the terminal's encoding")
     if answer is not None and text is None:
-        raise ValueError("--answer needs the text that it answers; give a text or --file")
+        raise ValueError("--answer requires a text or --file")
     return text
 
 
@@ -189,7 +182,7 @@ def _read(file: Path) -> str:
     if "\0" in text:
         raise ValueError(refusal)
     if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"{file} is past the limit of {MAX_CHARACTERS:,} characters; give a part")
+        raise ValueError(f"{file} is over the limit of {MAX_CHARACTERS:,} characters")
     return text
 
 
@@ -198,9 +191,9 @@ def _check_outputs(paths: list[Path], source: Path | None) -> None:
     taken = [source.resolve()] if source else []
     for path in paths:
         if path.is_dir():
-            raise ValueError(f"{path} is a folder; give the name of a file to write")
+            raise ValueError(f"{path} is a directory; expected a file name")
         if not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+            raise ValueError(f"cannot write {path}: directory {path.parent} does not exist")
         if path.resolve() in taken:
             raise ValueError(f"{path} is given twice; each input and output needs its own file")
         taken.append(path.resolve())

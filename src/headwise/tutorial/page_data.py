@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from headwise.core.rope import Rope
 from headwise.tutorial.steps import costs, formulas
-from headwise.tutorial.steps.layer_inputs import Rotation
-from headwise.tutorial.steps.record import Record
+from headwise.tutorial.steps.record import TraceRecord, metadata
 from headwise.viewer import page
 
-PARTS = "explain.html", "explain.css", "explain-sources.js", "explain-matrix.js", "explain.js"
+PARTS = "explain.html", "explain.css", "explain_sources.js", "explain_matrix.js", "explain.js"
 # The page holds the start of each axis. These keep BERT's matrices whole, at about 13 MB.
 MAX_TOKENS = 64
 MAX_HEADS = 16
 MAX_WIDTH = 768
 
 
-def draw(record: Record) -> str:
+def draw(record: TraceRecord) -> str:
     setting, p = record.setting, record.setting.p
     arrays: dict[str, dict[str, Any]] = {}
     steps = []
@@ -42,30 +42,24 @@ def draw(record: Record) -> str:
             with np.errstate(invalid="ignore"):
                 hold("bias", record.first(name) - record.first(inputs[0]), axes)
             inputs += ("bias",)
-        steps.append(
-            {
-                "name": name,
-                "axes": step.axes,
-                "shape": step.shape,
-                "formula": step.formula,
-                "sentence": step.sentence,
-                "operation": operation,
-                "inputs": inputs,
-            }
-        )
+        steps.append(metadata(step) | {"operation": operation, "inputs": inputs})
 
-    partner = None
-    for change in setting.adjustments:
-        if isinstance(change.q, Rotation):
-            hold("cos", change.q.cos, ("n_q", "d_k"))
-            hold("sin", change.q.sin, ("n_q", "d_k"))
-            partner = change.q.partner.tolist()
+    partner = np.arange(p.d_head)
+    for rope in (change.q for change in setting.adjustments if isinstance(change.q, Rope)):
+        # The page writes RoPE per feature: x * cos + x[partner] * sin.
+        first, second = rope.pairs
+        cos, sin = np.ones((setting.x.n, p.d_head)), np.zeros((setting.x.n, p.d_head))
+        cos[:, first] = cos[:, second] = rope.cos
+        sin[:, first], sin[:, second] = -rope.sin, rope.sin
+        partner[first], partner[second] = partner[second].copy(), partner[first].copy()
+        hold("cos", cos, ("n_q", "d_k"))
+        hold("sin", sin, ("n_q", "d_k"))
 
     notes = [*setting.notes, *["The first batch entry is drawn."] * bool(setting.lead)]
     if any(np.shape(array["held"]) != array["shape"] for array in arrays.values()):
         notes.append(
             f"Abridged: the page holds the first {MAX_TOKENS} tokens, {MAX_HEADS} heads and "
-            f"{MAX_WIDTH} places of a row. Every number was computed from the whole."
+            f"{MAX_WIDTH} columns. Every number was computed from the whole."
         )
     call = record.done.call
     data = {
@@ -83,7 +77,7 @@ def draw(record: Record) -> str:
             "softcap": call.softcap,
             "dropout": call.dropout,
             "sinks": call.sinks is not None,
-            "partner": partner,
+            "partner": partner.tolist(),
         },
         "queries": setting.x.labels[:MAX_TOKENS],
         "keys": setting.source.labels[:MAX_TOKENS],
@@ -93,7 +87,7 @@ def draw(record: Record) -> str:
     return page.render(formulas.title(setting), PARTS, data)
 
 
-def _limit(record: Record, axis: str) -> int:
+def _limit(record: TraceRecord, axis: str) -> int:
     if axis in ("tokens", "n_q", "n_k"):
         return MAX_TOKENS
     if axis in ("heads", "kv_heads"):

@@ -17,6 +17,7 @@ SIGNATURES = {
     "split": "(x, n_heads)",
     "merge": "(x[, n_heads])",
 }
+KINDS = "; ".join(f"{kind} {form}" for kind, form in SIGNATURES.items())
 
 
 def check(fn: Callable[..., Any], kind: str | None = None, *, library: str | None = None) -> Report:
@@ -31,15 +32,15 @@ def check(fn: Callable[..., Any], kind: str | None = None, *, library: str | Non
         library: "numpy" or "torch". By default NumPy, unless `fn` runs only on tensors.
     """
     if library not in (None, "numpy", "torch"):
-        raise ValueError(f"library must be numpy or torch, not {library!r}")
+        raise ValueError(f"library must be 'numpy' or 'torch', got {library!r}")
     if kind is not None and kind not in SIGNATURES:
-        raise ValueError(f"kind must be one of {', '.join(SIGNATURES)}, not {kind!r}")
+        raise ValueError(f"kind must be one of {', '.join(SIGNATURES)}, got {kind!r}")
     learner = Learner(fn, library or "numpy")
     kind = kind or _kind_of(learner)
-    examine = reshapes.examine if kind in ("split", "merge") else attention.examine
-    report = examine(learner, kind)
+    grade = reshapes.grade if kind in ("split", "merge") else attention.grade
+    report = grade(learner, kind)
     if library is None and _never_ran(report) and sys.modules.get("torch"):
-        on_tensors = examine(Learner(fn, "torch"), kind)
+        on_tensors = grade(Learner(fn, "torch"), kind)
         if not _never_ran(on_tensors) or learner.mentions_torch():
             return on_tensors
     return report
@@ -61,8 +62,4 @@ def _kind_of(learner: Learner) -> str:
         return "attention"
     if required in (6, 7) or (required == 5 and len(learner.positional) > 5):
         return "layer"
-    forms = "; ".join(f"{kind} {form}" for kind, form in SIGNATURES.items())
-    raise ValueError(
-        f"cannot tell what {learner.name} computes from its arguments; "
-        f"give the kind, and a function of its form: {forms}"
-    )
+    raise ValueError(f"cannot infer what {learner.name} computes; set kind to one of: {KINDS}")

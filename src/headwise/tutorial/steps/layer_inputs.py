@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headwise.core.arrays import Array, to_numpy
 from headwise.core.errors import DENSE_LIMIT, check_dense
 from headwise.layer import Projections
 
 
 class Tokens(NamedTuple):
-    """One side's vectors, and what they stand for where that is known."""
+    """A sequence's vectors, with its words and ids where they are known."""
 
     vectors: np.ndarray  # (..., n, width), float64
     words: Sequence[str] | None = None
@@ -30,21 +31,13 @@ class Tokens(NamedTuple):
         real = range(self.n) if self.ids is None else self.ids
         return [*map(str, real[: self.n - self.padding]), *["<pad>"] * self.padding]
 
-
-@dataclass(frozen=True)
-class Rotation:
-    """A rotary embedding, which turns each element of a head together with a partner."""
-
-    cos: np.ndarray  # (n, d_k)
-    sin: np.ndarray  # (n, d_k), negated for the first of each pair
-    partner: np.ndarray  # (d_k,)
-
-    def __call__(self, heads: np.ndarray) -> np.ndarray:
-        return heads * self.cos + heads[..., self.partner] * self.sin
+    def broadcast(self, lead: Sequence[int]) -> "Tokens":
+        shape = *lead, *self.vectors.shape[-2:]
+        return self._replace(vectors=np.broadcast_to(self.vectors, shape))
 
 
 class Adjustment(NamedTuple):
-    """Something that a model does to the split queries and keys before it compares them."""
+    """QK-norm or RoPE: what a model applies to the split queries and keys before the scores."""
 
     name: str  # "normed" or "rotated"
     q: Callable[[np.ndarray], np.ndarray]
@@ -85,11 +78,13 @@ def refuse_too_large(
     lead: Sequence[int], heads: int, n_q: int, n_k: int, width: int, limit: int = DENSE_LIMIT
 ) -> None:
     """Called before anything is allocated. `width` is that of the widest step."""
-    mend = (
-        "A trace keeps every step; choose fewer tokens or smaller sizes. For long inputs, "
-        "use `headwise survey` or headwise.summarize."
-    )
+    fix = "Use fewer tokens or smaller sizes; for long inputs, use `headwise survey` or summarize."
     copies = 12  # the steps of each kind, and the reference's temporaries
-    check_dense("a trace with scores", (*lead, heads, n_q, n_k), 8 * copies, limit, mend)
+    check_dense("a trace that keeps scores", (*lead, heads, n_q, n_k), 8 * copies, limit, fix)
     rows = math.prod(lead) * max(n_q, n_k)
-    check_dense("a trace with vectors", (rows, width), 8 * copies, limit, mend)
+    check_dense("a trace that keeps activations", (rows, width), 8 * copies, limit, fix)
+
+
+def to_float64(x: Array) -> np.ndarray:
+    """A copy, so that a trace does not change when its inputs are trained further."""
+    return np.array(to_numpy(x), np.float64)

@@ -14,7 +14,7 @@ function colourAsHead(node, head) {
   return node;
 }
 
-/** The value that gets the full colour. Outliers are left out, or they would bleach the rest. */
+/** The value that gets the full colour. Outliers are left out, or they would wash out the rest. */
 function fullScale(array) {
   if (array.fullScale === undefined) {
     const { values } = array.held, stride = Math.floor(values.length / 20000) | 1;
@@ -151,7 +151,7 @@ class Matrix {
   }
 
   within(place) {
-    return place.map((index, side) => Math.min(Math.max(index, 0), this.size[side] - 1));
+    return place.map((index, side) => clamp(index, 0, this.size[side] - 1));
   }
 
   /** Frame a region of the array, as far as the page holds it. */
