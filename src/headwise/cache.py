@@ -101,7 +101,7 @@ class KVCache:
 
     def crop(self, length: int) -> None:
         """Keep the first `length` tokens. Later ones are overwritten as new ones come."""
-        length, held = arrays.whole_number("length", length, 0), self._contents
+        length, held = arrays.as_int("length", length, 0), self._contents
         if length > held.length:
             raise ValueError(f"cannot crop to {length} tokens: the cache holds {held.length}")
         if length == 0:

@@ -61,26 +61,17 @@ def attention(
     Returns:
         (..., heads, n_q, d_v), or that and the lse.
     """
-    options = Options(
-        mask=mask,
-        offset=offset,
-        bias=bias,
-        scale=scale,
-        softcap=softcap,
-        alibi=alibi,
-        sinks=sinks,
-        dropout=dropout,
-        seed=seed,
-    )
+    options = Options(mask, offset, bias, scale, softcap, alibi, sinks, dropout, seed)
+    tracked = False
     if is_tensor(q):
         from headwise import autograd
 
-        q, k, v, options = autograd.prepare(q, k, v, options)
-        tracked = autograd.is_tracked(q, k, v, options)
+        if not autograd.is_direct(q, k, v, options):
+            q, k, v, options = autograd.prepare(q, k, v, options)
+            tracked = autograd.is_tracked(q, k, v, options)
     else:
         q, k, v = problem.check_inputs(q=q, k=k, v=v)
         _refuse_lost_gradients(options)
-        tracked = False
 
     if backend == "reference":
         out, lse = _by_reference(problem.build(q, k, v, options))
@@ -120,7 +111,7 @@ def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
                 f"part {index} has out {tuple(out.shape)} and lse {tuple(lse.shape)}; every part "
                 f"needs out {tuple(first.shape)} and lse {tuple(first.shape[:-1])}"
             )
-    xp, wide = arrays.library(first), arrays.accumulation_type(first)
+    xp, wide = arrays.library(first), arrays.accumulation_dtype(first)
     logits = arrays.cast(xp.stack(lses, -1), wide)  # (..., n_q, parts)
     no_sink = xp.full_like(logits[..., :1], -np.inf)
     with np.errstate(all="ignore"):
@@ -151,9 +142,7 @@ def weights(
     The options are those of `attention`. The result is in the accumulation dtype and carries no
     gradient. One over `max_bytes` is refused before it is allocated.
     """
-    options = Options(
-        mask=mask, offset=offset, bias=bias, scale=scale, softcap=softcap, alibi=alibi, sinks=sinks
-    )
+    options = Options.among(locals())
     return _inspect(backends.weights, q, k, options, rows=rows, max_bytes=max_bytes)
 
 
@@ -185,9 +174,7 @@ def summarize(
     The other options are those of `attention`.
     """
     wanted = {"rows": rows, "top_k": top_k, "grid": grid, "targets": targets}
-    options = Options(
-        mask=mask, offset=offset, bias=bias, scale=scale, softcap=softcap, alibi=alibi, sinks=sinks
-    )
+    options = Options.among(locals())
     return _inspect(backends.summarize, q, k, options, **wanted, max_bytes=max_bytes)
 
 
@@ -210,10 +197,10 @@ def _inspect(
 
 
 def _by_reference(call: Problem) -> tuple[Array, Array]:
-    mend = "backend='reference' builds the dense matrix; use backend='auto'."
-    check_dense("the weights", call.sizes.scores, 8, DENSE_LIMIT, mend)
+    fix = "backend='reference' builds the dense matrix; use backend='auto'."
+    check_dense("the weights", call.sizes.scores, 8, DENSE_LIMIT, fix)
     steps = reference.attention(call)
-    wide = arrays.accumulation_type(call.q)
+    wide = arrays.accumulation_dtype(call.q)
     return arrays.cast(steps.out, call.q.dtype), arrays.cast(steps.lse, wide)
 
 

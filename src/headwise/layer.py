@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from headwise.core.arrays import Array, as_floats, cast, is_tensor, like, whole_number
+from headwise.core.arrays import Array, as_floats, as_int, cast, is_tensor, like
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.sizes import MAX_HEAD_SIZE
 from headwise.functional import attention
@@ -49,12 +49,12 @@ def projection_shapes(
     """The (in, out) shapes of w_q, w_k, w_v and w_o, with the defaults filled in."""
 
     def size(name: str, value: int | None, default: int) -> int:
-        return default if value is None else whole_number(name, value, 1)
+        return default if value is None else as_int(name, value, 1)
 
-    d_model, n_heads = whole_number("d_model", d_model, 1), whole_number("n_heads", n_heads, 1)
+    d_model, n_heads = as_int("d_model", d_model, 1), as_int("n_heads", n_heads, 1)
     if d_head is None:
         d_head = _divide("d_model", d_model, n_heads, ", or give d_head")
-    d_head = whole_number("d_head", d_head, 1)
+    d_head = as_int("d_head", d_head, 1)
     d_value, n_kv_heads = size("d_value", d_value, d_head), size("n_kv_heads", n_kv_heads, n_heads)
     d_context, d_out = size("d_context", d_context, d_model), size("d_out", d_out, d_model)
     if n_heads % n_kv_heads:
@@ -228,7 +228,7 @@ def _with_axes(name: str, x: Array, least: int, layout: str) -> Array:
 
 
 def _divide(what: str, size: int, n_heads: int, other_fix: str = "") -> int:
-    if size % whole_number("n_heads", n_heads, 1):
+    if size % as_int("n_heads", n_heads, 1):
         raise ShapeError(
             f"{what} ({size}) is not divisible by the number of heads ({n_heads}); "
             f"choose a number of heads that divides it{other_fix}"

@@ -80,7 +80,7 @@ def _single(kind: str, *given: Any, numbers: tuple[int, ...] = ()) -> Mask:
 def _reach(side: str, bound: int | None) -> int:
     if bound is None:
         return UNBOUNDED
-    reach = arrays.whole_number(f"masks.window's {side}", bound)
+    reach = arrays.as_int(f"masks.window's {side}", bound)
     if reach < 0:
         raise ValueError(
             f"masks.window's {side} must not be negative, got {reach}; None means unbounded"

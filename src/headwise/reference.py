@@ -85,8 +85,7 @@ def distances(problem: Problem) -> np.ndarray:
 
 
 def _visible(problem: Problem) -> Array:
-    keys = np.arange(problem.sizes.n_k)
-    visible = like(spans.visible(problem.terms, keys) if problem.terms else keys >= 0, problem.q)
+    visible = like(spans.visible(problem.terms, np.arange(problem.sizes.n_k)), problem.q)
     if (bias := problem.options.bias) is not None:
         visible = visible & (like(bias, problem.q) != -np.inf)
     return library(visible).broadcast_to(visible, problem.sizes.scores)

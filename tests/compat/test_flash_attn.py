@@ -218,7 +218,7 @@ def test_decoding_token_by_token_equals_one_causal_pass(dtype):
         ({"cache_seqlens": -1}, "got -1"),
         ({"cache_seqlens": 2**63 - 1}, "must be in 0 to"),
         ({"cache_seqlens": torch.tensor([1, 2, 3])}, r"shape \(2,\)"),
-        ({"cache_seqlens": torch.tensor([1.0, 2.0])}, "whole numbers"),
+        ({"cache_seqlens": torch.tensor([1.0, 2.0])}, "integer"),
         ({"cache_seqlens": None}, "cache_seqlens is required"),
         ({"block_table": torch.tensor([[0], [4]])}, "contains 4 for sequence 1"),
         ({"block_table": torch.tensor([[0, -1], [1, 2]]), "cache_seqlens": 7}, "contains -1"),

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import headwise
 from headwise import ShapeError, masks
+from headwise.core.mask import as_mask
 
 SIZES = 2, 3, 4
 N = 48
@@ -31,9 +32,7 @@ def column(*values):
 
 
 def is_dense(mask):
-    arrays = [
-        r.arrays[0] for term in masks._as_mask(mask)._rules for r in term if r.kind == "array"
-    ]
+    arrays = [r.arrays[0] for term in as_mask(mask)._rules for r in term if r.kind == "array"]
     return any(min(array.shape[-2:]) > 1 for array in arrays)
 
 
@@ -173,7 +172,7 @@ X = normal(2, 4, 5, 8)
         ({"scale": 0.5}, ValueError, "disagree on scale"),
         ({"sinks": torch.ones(4)}, ValueError, "disagree on sinks"),
         ({"dropout": 0.5}, ValueError, "disagree on dropout"),
-        ({"dropout": 2}, ValueError, "on rank 1: dropout is a probability"),
+        ({"dropout": 2}, ValueError, "on rank 1: dropout must be a probability"),
         ({"mask": masks.padding(np.ones((2, 5)))}, ShapeError, r"\(batch, n_k\) is \(2, 15\)"),
         ({"bias": torch.zeros(15, 15)}, NotImplementedError, "on rank 1: .* no bias"),
         ({"mask": masks.causal() & np.ones((15, 15), bool)}, NotImplementedError, "dense mask"),

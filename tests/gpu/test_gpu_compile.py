@@ -25,7 +25,7 @@ N = 1024
 KERNELS = {
     "_write_plan",
     "_attend",
-    "_merge_splits",
+    "_combine_splits",
     "_query_gradients",
     "_key_gradients",
     "_bias_gradients",

@@ -17,10 +17,26 @@ from headwise.core import arrays, problem, tracing
 from headwise.core.mask import Mask
 from headwise.core.options import SCORE_OPTIONS, Options
 
-__all__ = ["attention", "draw_seed", "is_tracked", "prepare", "readable"]
+__all__ = ["attention", "draw_seed", "is_direct", "is_tracked", "prepare", "readable"]
 
 _WITHOUT_GRADIENT = [name for name, option in SCORE_OPTIONS.items() if not option.has_gradient]
+_NO_TENSORS = (float, Mask, int)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def is_direct(q: Tensor, k: Any, v: Any, options: Options) -> bool:
+    """A quick test for the common case, in which `prepare` and `is_tracked` have nothing to do."""
+    for x in options:
+        if x is not None and type(x) not in _NO_TENSORS:
+            return False
+    if options.dropout or tracing.is_tracing() or torch.is_autocast_enabled("cpu"):
+        return False
+    dtype, grad_mode = q.dtype, torch.is_grad_enabled()
+    for x in q, k, v:
+        plain = type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.layout is torch.strided
+        if not plain or x.is_nested or x.is_neg() or (grad_mode and x.requires_grad):
+            return False
+    return dtype in _FLOATS
 
 
 def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor, Tensor, Options]:

@@ -56,7 +56,7 @@ def forward_op(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = OpArgs(*arguments)
     q = call.q
-    size, wide = sizes.measure(q.shape, call.k.shape, call.v.shape), arrays.accumulation_type(q)
+    size, wide = sizes.measure(q.shape, call.k.shape, call.v.shape), arrays.accumulation_dtype(q)
     dtype = wide if gradients.keeps_wide_output(q, call.backend) else q.dtype
     out = arrays.empty_heads(q if q.ndim > 2 else q[None], size.out, dtype)
     return out, q.new_empty(size.rows, dtype=wide), q.new_empty((*size.rows, 2), dtype=wide)

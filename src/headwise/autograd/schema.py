@@ -58,7 +58,7 @@ def flatten(q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str) -> 
     if isinstance(offset, (int, torch.SymInt)) and not isinstance(offset, bool):
         numbers, offset = [*numbers, offset], None
     if seed is not None and not isinstance(seed, Tensor):
-        signed = (arrays.whole_number("seed", seed) + 2**63) % 2**64 - 2**63
+        signed = (arrays.as_int("seed", seed) + 2**63) % 2**64 - 2**63
         seed = torch.tensor(signed, device="cpu")
     offset = None if offset is None else arrays.to_tensor(offset)
     dropout, outline = _number("dropout", options.dropout), "|".join(terms)

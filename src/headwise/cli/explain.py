@@ -8,7 +8,7 @@ import typer
 
 from headwise.cli import console
 from headwise.cli.console import flag, option
-from headwise.core.spans import MAX_TOKENS
+from headwise.core.sizes import MAX_TOKENS
 from headwise.tutorial.render import query_path, questions, walkthrough
 from headwise.tutorial.render.screen import Screen
 from headwise.tutorial.steps import untrained

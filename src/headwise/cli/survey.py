@@ -77,7 +77,7 @@ def survey(
         loss_inputs = importance.loss_inputs(network, tokenizer, prompt) if ablate else None
 
         console.progress(f"Surveying {prompt.about}")
-        options = prompts.frugal(network, use_cache=False, logits_to_keep=1)
+        options = prompts.supported_options(network, use_cache=False, logits_to_keep=1)
         found = headwise.survey(
             network, layers=chosen, tokenizer=tokenizer, **prompt.inputs, **options
         )
@@ -86,7 +86,7 @@ def survey(
         if loss_inputs is not None:
             report["loss"] = _add_loss_changes(network, loss_inputs, heads, mode or "zero")
         if order:
-            heads = report_rows.falling(heads, order)
+            heads = report_rows.sorted_descending(heads, order)
         report |= {"labelled": report_rows.labelled(heads), "heads": heads[:top]}
         if prompt.answer is not None:
             ranked = passages.rank(network, found.layers, prompt.answer)

@@ -17,7 +17,7 @@ Array: TypeAlias = Any  # a NumPy array or a torch tensor
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 
-_TYPE_NAMES: dict[Any, str] = {}
+_DTYPE_NAMES: dict[Any, str] = {}
 
 
 def is_tensor(x: object) -> bool:
@@ -30,8 +30,8 @@ def library(x: Array) -> Any:
     return sys.modules["torch"] if is_tensor(x) else np
 
 
-def type_name(x: Array) -> str:
-    return _TYPE_NAMES.get(x.dtype) or _TYPE_NAMES.setdefault(x.dtype, name_of(x.dtype))
+def dtype_name(x: Array) -> str:
+    return _DTYPE_NAMES.get(x.dtype) or _DTYPE_NAMES.setdefault(x.dtype, name_of(x.dtype))
 
 
 def name_of(dtype: Any) -> str:
@@ -40,7 +40,7 @@ def name_of(dtype: Any) -> str:
 
 
 def is_integer(x: Array) -> bool:
-    return type_name(x).startswith(("int", "uint"))
+    return dtype_name(x).startswith(("int", "uint"))
 
 
 def accumulation_bytes(x: Array) -> int:
@@ -48,7 +48,7 @@ def accumulation_bytes(x: Array) -> int:
     return 8 if x.dtype.itemsize == 8 else 4
 
 
-def accumulation_type(x: Array) -> Any:
+def accumulation_dtype(x: Array) -> Any:
     """That dtype, in `x`'s library."""
     xp = np if isinstance(x, np.ndarray) else sys.modules["torch"]
     return xp.float64 if accumulation_bytes(x) == 8 else xp.float32
@@ -113,14 +113,14 @@ def as_floats(name: str, x: Any) -> Array:
             raise ShapeError(f"{name} is not a rectangular array: {error}") from None
         if not x.dtype.isnative:
             x = x.astype(x.dtype.newbyteorder())
-    if type_name(x) in FLOATS:
+    if dtype_name(x) in FLOATS:
         return x
     if is_integer(x):
         return cast(x, library(x).float64)
-    raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {type_name(x)}")
+    raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, not {dtype_name(x)}")
 
 
-def whole_number(name: str, value: Any, least: int | None = None) -> int:
+def as_int(name: str, value: Any, least: int | None = None) -> int:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = value if isinstance(value, int) else operator.index(value)
@@ -185,7 +185,7 @@ class Space(NamedTuple):
             if x.dtype == np.uint64 and (x >= 2**63).any():
                 raise ValueError(f"{name} holds {x.max()}, which does not fit in int64")
         if 0 not in x.shape and not is_integer(x):
-            raise TypeError(f"{name} must hold integers, not {type_name(x)}")
+            raise TypeError(f"{name} must hold integers, not {dtype_name(x)}")
         return cast(self.take(name, x), self.xp.int64)
 
     def arange(self, n: int) -> Array:

@@ -68,7 +68,7 @@ class Mask:
         self, n_q: int, n_k: int, offset: Any = None, *, max_bytes: int = errors.DENSE_LIMIT
     ) -> np.ndarray:
         """The dense mask: (n_q, n_k), or (batch, 1, n_q, n_k) if it has a batch axis."""
-        sizes = arrays.whole_number("n_q", n_q, 0), arrays.whole_number("n_k", n_k, 0)
+        sizes = arrays.as_int("n_q", n_q, 0), arrays.as_int("n_k", n_k, 0)
         rules = self._with_arrays(arrays.to_numpy)._rules
         offset = offset if offset is None else arrays.to_numpy(offset)
         leading = [_leading_axes(rule) for term in rules for rule in term]

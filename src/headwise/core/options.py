@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from headwise.core import spans
-from headwise.core.arrays import Array, as_floats, is_tensor, whole_number
+from headwise.core.arrays import Array, as_floats, as_int, is_tensor
 from headwise.core.errors import ShapeError
 from headwise.core.spans import Frame
 
@@ -60,7 +60,7 @@ def _per_head(name: str, values: Any, frame: Frame) -> Array:
 
 
 class Options(NamedTuple):
-    """The options of `attention`. None turns one off."""
+    """The options of `attention`. None turns one off. Saved files hold them by position."""
 
     mask: Any = None
     offset: Any = None
@@ -71,6 +71,11 @@ class Options(NamedTuple):
     sinks: Annotated[Any, ScoreOption(_per_head, is_array=True, has_gradient=True)] = None
     dropout: Any = 0.0
     seed: Any = None
+
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> "Options":
+        """Those of a function's arguments that are options."""
+        return cls(**{name: arguments[name] for name in cls._fields if name in arguments})
 
 
 SCORE_OPTIONS: dict[str, ScoreOption] = {
@@ -88,7 +93,7 @@ def validate(given: Options, frame: Frame, d_k: int) -> Options:
             checked[name] = option.check(name, value, frame)
     dropout, seed = dropout_rate(given.dropout), 0
     if dropout:
-        seed = secrets.randbits(64) if given.seed is None else whole_number("seed", given.seed)
+        seed = secrets.randbits(64) if given.seed is None else as_int("seed", given.seed)
     return Options(offset=frame.offset, dropout=dropout, seed=seed % 2**64, **checked)
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from headwise.core import spans
-from headwise.core.arrays import HOST, Array, Space, as_floats, is_tensor, type_name
+from headwise.core.arrays import HOST, Array, Space, as_floats, dtype_name, is_tensor
 from headwise.core.mask import as_mask
 from headwise.core.options import Options, validate
 from headwise.core.sizes import Sizes, measure
@@ -80,7 +80,7 @@ def check_inputs(**given: Any) -> list[Array]:
             raise TypeError(f"q and {name} must both be torch tensors or both be NumPy arrays")
         if x.dtype != q.dtype:
             raise TypeError(
-                f"q and {name} must have the same dtype, got {type_name(q)} and {type_name(x)}"
+                f"q and {name} must have the same dtype, got {dtype_name(q)} and {dtype_name(x)}"
             )
         if is_tensor(x) and x.device != q.device:
             raise ValueError(
@@ -92,7 +92,8 @@ def check_inputs(**given: Any) -> list[Array]:
 def build(q: Array, k: Array, v: Array, options: Options, space: Space = HOST) -> Problem:
     """Validate a call on inputs that `check_inputs` has passed, and lower its mask."""
     sizes, frame, terms = lower_mask(q, k, v, options, space)
-    q, k, v = (x if x.ndim > 2 else x[None] for x in (q, k, v))
+    if min(q.ndim, k.ndim, v.ndim) == 2:
+        q, k, v = (x if x.ndim > 2 else x[None] for x in (q, k, v))
     return Problem(sizes, q, k, v, terms, validate(options, frame, sizes.d_k))
 
 

@@ -12,7 +12,7 @@ Every array of a lowered term broadcasts against the scores, (..., heads, n_q, n
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from headwise.core.arrays import Array, Space, cast, is_integer, is_tensor, to_numpy, type_name
+from headwise.core.arrays import Array, Space, cast, dtype_name, is_integer, is_tensor, to_numpy
 from headwise.core.errors import ShapeError
 from headwise.core.sizes import MAX_TOKENS
 
@@ -110,6 +110,8 @@ def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
             "so in a partly filled cache a token would see its future. If the queries are the "
             f"newest tokens, pass offset=lengths - {frame.n_q}"
         )
+    if kinds == {"window"} and any(all(_hides_nothing(r, frame) for r in t) for t in rules):
+        return ()
     return tuple(
         _intersect([_LOWERINGS[rule.kind](rule, frame) for rule in term], frame) for term in rules
     )
@@ -117,7 +119,7 @@ def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
 
 def visible(terms: Sequence[Term], keys: Array) -> Array:
     """The definition at the top of this file, as a dense array for `keys` = arange(n_k)."""
-    union = keys < 0
+    union = keys < 0 if terms else keys >= 0
     for term in terms:
         shown = (term.start <= keys) & (keys < term.stop)
         for array in term.arrays:
@@ -145,6 +147,13 @@ def check_broadcast(name: str, shape: Sequence[int], scores: Sequence[int]) -> N
 def fit_rank(x: Array, scores: Sequence[int]) -> Array:
     """Drop the axes of size 1 that `x` has in front of the scores' first."""
     return x[(0,) * (x.ndim - len(scores))] if x.ndim > len(scores) else x
+
+
+def _hides_nothing(window: Rule, frame: Frame) -> bool:
+    """As a causal mask does while decoding."""
+    left, right = window.numbers
+    last = frame.offset + frame.n_q - 1
+    return type(last) is int and last - left <= 0 and frame.offset + right >= frame.n_k - 1
 
 
 def _intersect(parts: list[Term], frame: Frame) -> Term:
@@ -276,13 +285,13 @@ def _boundaries(name: str, values: Array, tokens: int, space: Space) -> Array:
 
 def _array(rule: Rule, frame: Frame) -> Term:
     array = rule.arrays[0]
-    if type_name(array) != "bool":
+    if dtype_name(array) != "bool":
         fix = (
             "For a tokenizer's attention_mask, use masks.padding(attention_mask)"
             if is_integer(array)
             else "To add it to the scores, pass it as bias="
         )
-        raise TypeError(f"mask must be bool (True = visible), not {type_name(array)}. {fix}")
+        raise TypeError(f"mask must be bool (True = visible), not {dtype_name(array)}. {fix}")
     if array.ndim == 3 and len(frame.scores) > 3:
         raise ShapeError(
             f"mask {tuple(array.shape)} is 3-D against scores {frame.scores}, so its first axis "

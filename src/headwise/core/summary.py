@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headwise.core import spans
-from headwise.core.arrays import Array, Space, to_numpy, whole_number
+from headwise.core.arrays import Array, Space, as_int, to_numpy
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.sizes import Sizes
 
@@ -65,13 +65,13 @@ def request(
 ) -> Request:
     chosen = choose_rows(rows, sizes.n_q, space)
     heads = (*sizes.lead, sizes.heads)
-    top_k = whole_number("top_k", top_k, 0)
+    top_k = as_int("top_k", top_k, 0)
     fix = "Ask for less, or raise max_bytes."
     check_dense("top_keys", (*heads, len(chosen), top_k), 8, max_bytes, fix)
     if grid is not None:
         if np.shape(grid) != (2,):
             raise ShapeError(f"grid must be a pair, (rows, columns), not {grid!r}")
-        grid = whole_number("grid's rows", grid[0], 1), whole_number("grid's columns", grid[1], 1)
+        grid = as_int("grid's rows", grid[0], 1), as_int("grid's columns", grid[1], 1)
         check_dense("grid_sum and grid_max", (*heads, *grid), 8, max_bytes, fix)
     if targets is not None:
         targets = _take_targets(space.integers("targets", targets), sizes, chosen, space)

@@ -58,16 +58,7 @@ def attention(
     same on every rank. `bias` and n x n masks are refused. With `seed=None`, the first rank draws
     dropout's seed. The gradient of `sinks` is that of this rank's queries: sum it over the ranks.
     """
-    options = Options(
-        mask=mask,
-        offset=offset,
-        scale=scale,
-        softcap=softcap,
-        alibi=alibi,
-        sinks=sinks,
-        dropout=dropout,
-        seed=seed,
-    )
+    options = Options.among(locals())
     with agreement.raising_on_all_ranks(group) as slices:
         _refuse_unsupported(q, mask, backend, unsupported)
         q, k, v, options = autograd.prepare(q, k, v, options)
@@ -106,7 +97,7 @@ def attention(
         layout.segments_by_rank(n_k, zigzag),
         group,
     )
-    saved_dtype = arrays.accumulation_type(q) if keeps_wide_output(q, backend) else q.dtype
+    saved_dtype = arrays.accumulation_dtype(q) if keeps_wide_output(q, backend) else q.dtype
     heads = [x if x.ndim > 2 else x[None] for x in (q, k, v)]
     out, lse = _RingAttention.apply(*heads, whole.options.sinks, ring, saved_dtype)
     if q.ndim == k.ndim == v.ndim == 2:
@@ -178,7 +169,7 @@ def _describe_call(q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> Facts:
         "q's shape": agreement.shape_without_tokens(q, -2),
         "k's shape": agreement.shape_without_tokens(k, -2),
         "v's shape": agreement.shape_without_tokens(v, -2),
-        "the dtype": arrays.type_name(q),
+        "the dtype": arrays.dtype_name(q),
         "the device": q.device.type,
         "whether a gradient is needed": needs_grad(q, k, v, sinks),
     }

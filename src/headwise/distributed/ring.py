@@ -55,7 +55,7 @@ class Ring:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """(out, stats) of this rank's queries, both in the accumulation dtype."""
-        sizes, wide = self.whole.sizes._replace(n_q=q.shape[-2]), arrays.accumulation_type(q)
+        sizes, wide = self.whole.sizes._replace(n_q=q.shape[-2]), arrays.accumulation_dtype(q)
         out = arrays.empty_heads(q, sizes.out, wide).zero_()
         stats = q.new_zeros((*sizes.rows, 2), dtype=torch.float64)
         sinks = self.whole.options.sinks
@@ -77,7 +77,7 @@ class Ring:
         A chunk's gradients follow it one step behind, so that they too travel during a kernel.
         """
         out, stats, d_out, d_lse = results
-        wide = arrays.accumulation_type(q)
+        wide = arrays.accumulation_dtype(q)
         dq = torch.zeros_like(q, dtype=wide)
         dk, dv = torch.empty_like(k), torch.empty_like(v)
         delta = -d_lse  # as it stays for the rows that see no key

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headwise.core.arrays import whole_number
+from headwise.core.arrays import as_int
 from headwise.core.errors import ShapeError
 from headwise.distributed import agreement, layout
 from headwise.distributed.agreement import Group
@@ -63,6 +63,6 @@ def unshard(x: Tensor, dim: int = -2, *, group: Group = None, zigzag: bool = Fal
 def _count_tokens(x: Tensor, dim: int) -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a torch tensor, not {type(x).__name__}")
-    if not -x.ndim <= whole_number("dim", dim) < x.ndim:
+    if not -x.ndim <= as_int("dim", dim) < x.ndim:
         raise ShapeError(f"x {tuple(x.shape)} has no axis {dim}; pass the token axis as dim")
     return x.shape[dim]

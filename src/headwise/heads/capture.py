@@ -7,7 +7,7 @@ import numpy as np
 
 from headwise import autograd, backends
 from headwise.core import spans
-from headwise.core.arrays import Array, is_tensor, library, like, to_numpy, whole_number
+from headwise.core.arrays import Array, as_int, is_tensor, library, like, to_numpy
 from headwise.core.errors import DENSE_LIMIT, ShapeError
 from headwise.core.mask import as_mask
 from headwise.core.options import Options
@@ -26,7 +26,7 @@ class Capture:
     @classmethod
     def of(cls, q: Array, k: Array, options: dict[str, Any], queries: Any = None) -> "Capture":
         """`queries`, a boolean (batch, n_q), leaves the other rows empty."""
-        given = Options(*map(options.get, Options._fields))._replace(dropout=0.0)
+        given = Options.among(options)._replace(dropout=0.0)
         q, k, _, _ = autograd.prepare(q, k, k, Options())
         if q.ndim != 4:
             raise ShapeError(f"q must be (batch, heads, tokens, head size), got {tuple(q.shape)}")
@@ -47,12 +47,12 @@ class Capture:
         return Capture(self.problem._replace(q=q, k=k, v=k, options=options))
 
     def head(self, head: int) -> "Capture":
-        if not 0 <= whole_number("head", head) < (heads := self.shape[1]):
+        if not 0 <= as_int("head", head) < (heads := self.shape[1]):
             raise ValueError(f"there is no head {head}; this layer has 0 to {heads - 1}")
         return Capture(self.problem.head(head))
 
     def entry(self, entry: int) -> "Capture":
-        if not 0 <= whole_number("entry", entry) < (batch := self.shape[0]):
+        if not 0 <= as_int("entry", entry) < (batch := self.shape[0]):
             raise ValueError(f"there is no batch entry {entry}; this batch has 0 to {batch - 1}")
         return Capture(self.problem.entry(entry))
 
@@ -82,7 +82,7 @@ class Capture:
             return to_numpy(picked).swapaxes(1, 2)
 
         terms = [term.map(at_pairs) for term in self.problem.terms]
-        seen = spans.visible(terms, keys[:, None]) if terms else np.True_
+        seen = spans.visible(terms, keys[:, None])
         if (bias := self.problem.options.bias) is not None:
             seen = seen & ~(at_pairs(bias) < _PADDING_BIAS)
         return np.broadcast_to(seen, (batch, heads, keys.shape[1]))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from headwise.core.arrays import like, whole_number
+from headwise.core.arrays import as_int, like
 from headwise.core.errors import needs_extra
 
 with needs_extra("models"):
@@ -99,7 +99,7 @@ def _by_layer(modules: Mapping[str, Any], heads: Iterable[Any]) -> dict[int, lis
             raise TypeError(
                 f"heads must be a list of (layer, head) pairs such as [(5, 1)]; got {pair!r}"
             )
-        index, head = find_layer(names, pair[0]), whole_number("a head", pair[1], 0)
+        index, head = find_layer(names, pair[0]), as_int("a head", pair[1], 0)
         chosen.setdefault(index, set()).add(head)
         module = modules[names[index]]
         for attribute in "num_heads", "num_attention_heads", "n_heads":

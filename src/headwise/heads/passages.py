@@ -31,7 +31,7 @@ def split(text: str) -> list[tuple[int, int]]:
 
 
 def rank(model: Any, layers: Layers, answer: Answer) -> list[Passage]:
-    """The passages by sorted_descending weight, from a survey of the text and the answer."""
+    """The passages by descending weight, from a survey of the text and the answer."""
     cross = model.config.is_encoder_decoder
     reading = [layer for layer in layers if (layer.kind == "cross") == cross]
     if not reading:

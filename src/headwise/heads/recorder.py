@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headwise import hooks
 from headwise.compat.acceleration import accelerated, attention_modules
-from headwise.core.arrays import whole_number
+from headwise.core.arrays import as_int
 from headwise.heads.capture import Capture
 
 _CROSS = re.compile("cross_?att|encdecatt|encoder_attn", re.IGNORECASE)
@@ -42,7 +42,7 @@ def find_layer(names: list[str], layer: int | str) -> int:
                 f"there is no layer {layer!r}; the layers run from {names[0]!r} to {names[-1]!r}"
             )
         return names.index(layer)
-    index = whole_number("a layer that is not a module's name", layer)
+    index = as_int("a layer that is not a module's name", layer)
     if not -len(names) <= index < len(names):
         raise ValueError(f"there is no layer {index}; the model has 0 to {len(names) - 1}")
     return index % len(names)

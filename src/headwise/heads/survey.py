@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from headwise.core.arrays import whole_number
+from headwise.core.arrays import as_int
 from headwise.core.errors import ShapeError, needs_extra
 
 with needs_extra("models"):
@@ -72,9 +72,9 @@ def survey(
         grid: The cells of the pooled maps: (rows, columns), or the most along either axis.
         tokenizer: Spells the tokens in the explorer. By default, the one saved with the model.
     """
-    whole_number("top_k", top_k, 0)
+    as_int("top_k", top_k, 0)
     if hasattr(grid, "__index__") and not getattr(grid, "ndim", 0):
-        grid = whole_number("grid", grid, 1)
+        grid = as_int("grid", grid, 1)
     with accelerated(model):
         names = list(attention_modules(model))
         wanted = _choose(names, layers)

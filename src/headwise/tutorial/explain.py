@@ -7,7 +7,7 @@ import numpy as np
 
 from headwise.core.arrays import Array, as_floats, is_tensor, to_numpy
 from headwise.core.errors import DENSE_LIMIT, ShapeError
-from headwise.core.problem import Options
+from headwise.core.options import Options
 from headwise.layer import Projections
 from headwise.tutorial.steps import untrained
 from headwise.tutorial.steps.layer_inputs import Setting, Tokens, refuse_too_large, to_float64

@@ -105,7 +105,7 @@ def test_rows_may_be_a_slice_or_count_from_the_end():
     ("options", "message"),
     [
         ({"rows": [9]}, "rows holds 9"),
-        ({"rows": [0.5]}, "whole numbers"),
+        ({"rows": [0.5]}, "integers"),
         ({"targets": np.full((9, 1), 9)}, "targets holds 9"),
         ({"targets": np.zeros((4, 1), int)}, "targets"),
         ({"top_k": -1}, "at least 0"),

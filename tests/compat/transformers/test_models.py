@@ -126,7 +126,7 @@ def test_a_users_own_mask():
     headwise.accelerate(model)
     for mask in additive, visible:
         assert_near(model(ids, attention_mask=mask).logits, expected)
-    with pytest.raises(TypeError, match="either bool"):
+    with pytest.raises(TypeError, match="or additive floats"):
         model(ids, attention_mask=visible.long())
 
 

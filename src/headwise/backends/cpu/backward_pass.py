@@ -23,7 +23,7 @@ def backward(
     *,
     with_bias: bool = False,
 ) -> tuple[Array, Array, Array, Array | None, Array]:
-    sizes, q, real = problem.sizes, problem.q, arrays.accumulation_type(problem.q)
+    sizes, q, real = problem.sizes, problem.q, arrays.accumulation_dtype(problem.q)
     keys = (*sizes.lead, sizes.kv_heads, sizes.n_k)
     dq = arrays.empty_heads(q, (*sizes.rows, sizes.d_k), real)
     dk = arrays.empty_heads(problem.k, (*keys, sizes.d_k), real)
@@ -44,7 +44,7 @@ def backward(
     }
     results = {"dq": dq, "dk": dk, "dv": dv, "d_bias": d_bias, "delta": delta}
     args = BackwardArgs(**{name: operand(x) for name, x in (given | results).items()})
-    args.params = packing.pack(problem, alive)
+    packing.pack(args.params, problem, alive)
     args.params.block_rows, args.params.key_block = plan.block_rows, width.key_block
     args.groups, args.group_size = address(groups), groups.shape[1]
     args.n_jobs, args.parts = len(groups) * plan.parts, plan.parts
@@ -61,7 +61,7 @@ def _zero_bias_gradient(problem: Problem) -> Array:
     shape = (*outer[:-1], sizes.heads, sizes.n_q, 1) if n_k == 1 else (*outer, n_q, n_k)
     long_sums = 1 in (n_q, n_k)  # then it is small, and float64 costs nothing
     d_bias = arrays.empty(
-        problem.q, shape, xp.float64 if long_sums else arrays.accumulation_type(problem.q)
+        problem.q, shape, xp.float64 if long_sums else arrays.accumulation_dtype(problem.q)
     )
     d_bias[...] = 0
     return d_bias

@@ -1,18 +1,24 @@
 """Forward: allocate the results, plan the launch, and run it."""
 
 import math
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headwise.backends.cpu import isa, packing, schedule, threads
-from headwise.backends.cpu.abi import ForwardArgs
+from headwise.backends.cpu.abi import ForwardArgs, Params
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import address, layout, operand
 from headwise.core import arrays
 from headwise.core.arrays import Array
 from headwise.core.problem import Problem
 from headwise.core.sizes import Sizes
+
+# Setting a nested ctypes field takes three times as long, which a tiny call notices.
+_set_word = struct.Struct("Q").pack_into
+_Q, _K, _V = (ForwardArgs.params.offset + getattr(Params, name).offset for name in "qkv")
+_OUT = ForwardArgs.out.offset
 
 
 class Launch(NamedTuple):
@@ -28,9 +34,10 @@ class Launch(NamedTuple):
     def run(self, q: Array, k: Array, v: Array, out: Array) -> None:
         """The arrays have the shapes, strides and dtypes that it was planned for."""
         args = ForwardArgs.from_buffer_copy(self.args)
-        params = args.params
-        params.q.address, params.k.address, params.v.address = address(q), address(k), address(v)
-        args.out.address = address(out)
+        _set_word(args, _Q, address(q))
+        _set_word(args, _K, address(k))
+        _set_word(args, _V, address(v))
+        _set_word(args, _OUT, address(out))
         if args.splits == 1:
             threads.run(self.kernel, args, self.threads)
             return
@@ -45,7 +52,7 @@ def forward(
     problem: Problem, *, wide: bool = False, with_stats: bool = True
 ) -> tuple[Array, Array]:
     sizes, q = problem.sizes, problem.q
-    dtype = arrays.accumulation_type(q)
+    dtype = arrays.accumulation_dtype(q)
     out = arrays.empty_heads(q, sizes.out, dtype)
     stats = arrays.empty(q, (*sizes.rows, 2), dtype) if with_stats else None
     if 0 not in sizes.rows:
@@ -55,7 +62,8 @@ def forward(
 
 def plan(problem: Problem, out: Array, stats: Array | None, training: bool = False) -> Launch:
     alive: list[Any] = []
-    args = ForwardArgs(out=operand(out), stats=operand(stats), params=packing.pack(problem, alive))
+    args = ForwardArgs(out=operand(out), stats=operand(stats))
+    packing.pack(args.params, problem, alive)
     return plan_jobs(args, problem.sizes, problem.q, alive, training)
 
 

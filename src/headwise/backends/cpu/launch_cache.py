@@ -4,7 +4,10 @@ A call with the same queries' layout and options as an earlier one reuses its la
 count and strides, the offset and the mask are launch arguments, so a growing KV cache still hits.
 """
 
+import sys
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from headwise.backends.cpu import forward_pass, isa, packing, threads
 from headwise.backends.cpu.abi import ForwardArgs
@@ -18,7 +21,6 @@ from headwise.core.options import Options
 _MAX_ENTRIES = 64
 _MAX_QUERIES = 256
 _MAX_MASK_BYTES = 2**16  # the cache keeps no larger mask alive
-_PLAIN = frozenset([int, float, type(None)])
 
 
 class _Entry(NamedTuple):
@@ -31,13 +33,18 @@ _entries: dict[Any, _Entry] = {}
 
 
 def attention(q: Array, k: Array, v: Array, options: Options) -> Array:
-    mask, offset, *others = options
-    types = type(offset), *map(type, others)  # 1 == 1.0, but only one of them may be valid
+    mask, offset, others = options.mask, options.offset, options[2:]
     mask = () if mask is None else mask._identity() if isinstance(mask, Mask) else None
-    if mask is None or options.dropout or not _PLAIN.issuperset(types):
+    cacheable = mask is not None and (offset is None or type(offset) is int)
+    for x in others:
+        if x is not None and type(x) is not float:
+            cacheable = False
+    if not cacheable or options.dropout:
         return forward_pass.forward(problem.build(q, k, v, options), with_stats=False)[0]
-    key = q.dtype, q.shape, strides(q), isa.current(), types, *others
-    arguments = k.shape, v.shape, strides(k), strides(v), mask, offset
+    in_numpy = isinstance(q, np.ndarray)
+    steps = strides if in_numpy else type(q).stride
+    key = q.dtype, q.shape, steps(q), isa.current().name, others
+    arguments = k.shape, v.shape, steps(k), steps(v), mask, offset
     entry = _entries.get(key)
     if entry and (
         entry.arguments != arguments or entry.launch.threads != threads.worth(entry.launch.work)
@@ -47,23 +54,20 @@ def attention(q: Array, k: Array, v: Array, options: Options) -> Array:
     if not entry:
         return _miss(key, arguments, problem.build(q, k, v, options))
     if entry.out_is_like_q:
-        out = arrays.library(q).empty_like(q)
+        out = (np if in_numpy else sys.modules["torch"]).empty_like(q)
         entry.launch.run(q, k, v, out)
         return out
-    out = arrays.empty_heads(q, entry.launch.sizes.out, arrays.accumulation_type(q))
+    out = arrays.empty_heads(q, entry.launch.sizes.out, arrays.accumulation_dtype(q))
     entry.launch.run(q, k, v, out)
     return arrays.cast(out, q.dtype)
 
 
 def _miss(key: Any, arguments: Any, call: problem.Problem) -> Array:
     q, sizes = call.q, call.sizes
-    if (
-        sizes.n_q > _MAX_QUERIES
-        or 0 in sizes.rows
-        or not _PLAIN.issuperset(map(type, call.options))
-    ):
+    has_arrays = any(hasattr(x, "shape") for x in call.options)  # as a bias of one float becomes
+    if sizes.n_q > _MAX_QUERIES or 0 in sizes.rows or has_arrays:
         return forward_pass.forward(call, with_stats=False)[0]
-    out = arrays.empty_heads(q, sizes.out, arrays.accumulation_type(q))
+    out = arrays.empty_heads(q, sizes.out, arrays.accumulation_dtype(q))
     launch = forward_pass.plan(call, out, None)
     launch.run(q, call.k, call.v, out)
     _keep(key, _Entry(launch, arguments, (out.dtype, out.shape, strides(out)) == key[:3]))

@@ -21,9 +21,9 @@ _MIN_SCANNED_KEYS = 32  # with fewer, there is no tile to skip
 _SCAN_JOB_ELEMENTS = 2**16
 
 
-def pack(problem: Problem, alive: list[Any], chosen: np.ndarray | None = None) -> Params:
+def pack(params: Params, problem: Problem, alive: list[Any], chosen: Any = None) -> None:
     """The query heads of a GQA group share tiles, unless the rows are `chosen` queries."""
-    sizes, options, params = problem.sizes, problem.options, Params()
+    sizes, options = problem.sizes, problem.options
     params.lead, params.n_lead, params.heads = sizes.lead[::-1], len(sizes.lead), sizes.heads
     params.n_q, params.n_k, params.d_k, params.d_v = sizes.n_q, sizes.n_k, sizes.d_k, sizes.d_v
     params.kv_group = params.group = sizes.group
@@ -47,7 +47,6 @@ def pack(problem: Problem, alive: list[Any], chosen: np.ndarray | None = None) -
     if options.bias is not None:
         params.bias_extents = operand(_scan(options.bias, sizes.n_k, problem.q, alive))
     pack_mask(params, problem.terms, problem.q, alive)
-    return params
 
 
 def pack_mask(params: Params, terms: tuple[Term, ...], q: Array, alive: list[Any]) -> None:

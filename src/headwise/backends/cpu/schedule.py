@@ -70,9 +70,9 @@ def plan_backward(sizes: Sizes, groups: int, isa: Isa, itemsize: int, threads: i
     return PartsPlan(_block_rows(rows, row_bytes, lanes, 4 * parts if parts > 1 else 1), parts)
 
 
-def plan_summary(sizes: Sizes, rows: int, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
+def plan_summary(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
     """A head's row blocks go round-robin into `parts`, each with its own sums over the rows."""
-    lanes = isa.lanes(itemsize)
+    rows, lanes = sizes.n_q, isa.lanes(itemsize)
     parts = _fewest_parts(math.prod(sizes.lead) * sizes.heads, threads, _ceil(rows, lanes))
     wanted = 8 * parts if parts > 1 else 1
     return PartsPlan(_block_rows(rows, 2 * sizes.d_k * itemsize, lanes, wanted), parts)

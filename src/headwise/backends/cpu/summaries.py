@@ -16,17 +16,16 @@ from headwise.core.summary import Request, Summary
 
 
 def weights(problem: Problem, rows: Array) -> Array:
-    sizes = problem.sizes
-    dense = np.zeros((*sizes.lead, sizes.heads, len(rows), sizes.n_k), _real(problem))
+    sizes, real = problem.sizes, f"f{arrays.accumulation_bytes(problem.q)}"
+    dense = np.zeros((*sizes.lead, sizes.heads, len(rows), sizes.n_k), real)
     if dense.size:
-        request = Request(rows)
-        _run(problem, request, _plan(problem, request), {"dense": dense})
+        _run(problem, Request(rows), {"dense": dense})
     return arrays.like(dense, problem.q)
 
 
 def summarize(problem: Problem, request: Request) -> Summary:
-    sizes, real, plan = problem.sizes, _real(problem), _plan(problem, request)
-    heads = (*sizes.lead, sizes.heads)
+    sizes, real = problem.sizes, f"f{arrays.accumulation_bytes(problem.q)}"
+    heads, (plan, _) = (*sizes.lead, sizes.heads), _plan(problem, request)
     rows = (*heads, len(request.rows))
     results = {name: np.zeros((*rows, 1), real) for name in ("entropy", "distance")}
     results["received"] = np.zeros((*heads, plan.parts, sizes.n_k), real)
@@ -39,7 +38,7 @@ def summarize(problem: Problem, request: Request) -> Summary:
         bands = (*heads, plan.parts * request.grid[0], request.grid[1])
         results["grid_sum"], results["grid_max"] = np.zeros(bands), np.zeros(bands, real)
     if 0 not in rows and sizes.n_k:
-        _run(problem, request, plan, results)
+        _run(problem, request, results)
 
     for name in "entropy", "distance":
         results[name] = results[name][..., 0]
@@ -52,30 +51,22 @@ def summarize(problem: Problem, request: Request) -> Summary:
     return Summary(**dict.fromkeys(Summary.__annotations__) | given)
 
 
-def _real(problem: Problem) -> Any:
-    return np.dtype(f"f{arrays.accumulation_bytes(problem.q)}")
+def _plan(problem: Problem, request: Request) -> tuple[schedule.PartsPlan, int]:
+    """With the number of threads."""
+    sizes = problem.sizes._replace(n_q=max(len(request.rows), 1))
+    n_threads, itemsize = threads.worth(schedule.work(sizes)), arrays.accumulation_bytes(problem.q)
+    return schedule.plan_summary(sizes, isa.current(), itemsize, n_threads), n_threads
 
 
-def _threads(problem: Problem, request: Request) -> int:
-    return threads.worth(schedule.work(problem.sizes._replace(n_q=len(request.rows))))
-
-
-def _plan(problem: Problem, request: Request) -> schedule.PartsPlan:
-    rows, itemsize = max(len(request.rows), 1), arrays.accumulation_bytes(problem.q)
-    n_threads = _threads(problem, request)
-    return schedule.plan_summary(problem.sizes, rows, isa.current(), itemsize, n_threads)
-
-
-def _run(
-    problem: Problem, request: Request, plan: schedule.PartsPlan, results: dict[str, np.ndarray]
-) -> None:
+def _run(problem: Problem, request: Request, results: dict[str, np.ndarray]) -> None:
+    plan, n_threads = _plan(problem, request)
     sizes, alive, chosen = problem.sizes, list[Any](), np.ascontiguousarray(request.rows)
     args = SummarizeArgs(**{name: operand(x) for name, x in results.items()})
-    args.params = packing.pack(problem, alive, chosen)
+    packing.pack(args.params, problem, alive, chosen)
     args.params.block_rows, args.params.key_block = plan.block_rows, isa.current().key_block
     args.n_jobs, args.parts = math.prod(sizes.lead) * sizes.heads * plan.parts, plan.parts
     args.top_k = min(request.top_k, sizes.n_k)
     args.grid_rows, args.grid_columns = request.grid or (0, 0)
     if request.targets is not None:
         args.targets, args.n_targets = operand(request.targets), request.targets.shape[-1]
-    threads.run(disk_cache.load("summarize", problem.q), args, _threads(problem, request))
+    threads.run(disk_cache.load("summarize", problem.q), args, n_threads)

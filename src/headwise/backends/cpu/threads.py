@@ -44,8 +44,8 @@ def worth(work: int) -> int:
 
 def run(kernel: Kernel, args: KernelArgs, threads: int) -> None:
     """Run the jobs from `args.next_job` on."""
-    address, threads = ctypes.addressof(args), min(threads, args.n_jobs)
-    if threads <= 1:
+    address = ctypes.addressof(args)
+    if threads == 1 or (threads := min(threads, args.n_jobs)) <= 1:
         kernel.run(None, None, None, address)
     else:
         pool, calls = _started(), ctypes.byref(ctypes.c_size_t(threads))

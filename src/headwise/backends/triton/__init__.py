@@ -14,8 +14,8 @@ device.py          what is refused, and how a kernel is launched
 from headwise.core.errors import needs_extra
 
 with needs_extra("gpu"):
-    from headwise.backends.triton.backward_pass import backward
-    from headwise.backends.triton.forward_pass import attention, forward
-    from headwise.backends.triton.summaries import summarize, weights
+    from .backward_pass import backward
+    from .forward_pass import attention, forward
+    from .summaries import summarize, weights
 
 __all__ = ["attention", "backward", "forward", "summarize", "weights"]

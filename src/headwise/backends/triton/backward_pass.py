@@ -11,8 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from headwise.backends.triton import device, operands, runs, tiles
-from headwise.backends.triton.operands import (
+from headwise.core import arrays
+from headwise.core.problem import Problem
+
+from . import device, operands, runs, tiles
+from .operands import (
     Call,
     Place,
     Vectors,
@@ -23,18 +26,9 @@ from headwise.backends.triton.operands import (
     row_index,
     store_vectors,
 )
-from headwise.backends.triton.runs import (
-    count_runs,
-    count_tiles,
-    key_run,
-    nth_tile,
-    planned_run,
-    query_run,
-)
-from headwise.backends.triton.scores import LOG2_E, any_along, kept, safe_max, score, visible
-from headwise.backends.triton.sums import add, add_product, pair_products, start_sum
-from headwise.core import arrays
-from headwise.core.problem import Problem
+from .runs import count_runs, count_tiles, key_run, nth_tile, planned_run, query_run
+from .scores import LOG2_E, any_along, kept, safe_max, score, visible
+from .sums import add, add_product, pair_products, start_sum
 
 
 class Rows(NamedTuple):

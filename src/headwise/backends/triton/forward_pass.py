@@ -11,8 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from headwise.backends.triton import device, operands, runs, tiles
-from headwise.backends.triton.operands import (
+from headwise.core import arrays
+from headwise.core.options import Options
+from headwise.core.problem import Problem, build
+
+from . import device, operands, runs, tiles
+from .operands import (
     Call,
     Place,
     Vectors,
@@ -24,27 +28,9 @@ from headwise.backends.triton.operands import (
     row_index,
     store_vectors,
 )
-from headwise.backends.triton.runs import (
-    count_runs,
-    count_tiles,
-    key_run,
-    nth_tile,
-    planned_run,
-    share_of,
-)
-from headwise.backends.triton.scores import (
-    HIDDEN,
-    LOG2_E,
-    any_along,
-    kept,
-    safe_max,
-    score,
-    visible,
-)
-from headwise.backends.triton.sums import add, add_product, pair_products, scaled, start_sum
-from headwise.core import arrays
-from headwise.core.options import Options
-from headwise.core.problem import Problem, build
+from .runs import count_runs, count_tiles, key_run, nth_tile, planned_run, share_of
+from .scores import HIDDEN, LOG2_E, any_along, kept, safe_max, score, visible
+from .sums import add, add_product, pair_products, scaled, start_sum
 
 FEW_QUERIES = 16
 MAX_SPLITS = tl.constexpr(64)

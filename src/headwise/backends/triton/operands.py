@@ -17,10 +17,11 @@ import torch
 import triton
 import triton.language as tl
 
-from headwise.backends.triton.tiles import padded
 from headwise.core import dropout
 from headwise.core.options import SCORE_OPTIONS
 from headwise.core.problem import Problem
+
+from .tiles import padded
 
 
 class View(NamedTuple):

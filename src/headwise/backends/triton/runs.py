@@ -17,11 +17,12 @@ import torch
 import triton
 import triton.language as tl
 
-from headwise.backends.triton import device, operands
-from headwise.backends.triton.operands import Call, Place, View, find_program, locate, read
-from headwise.backends.triton.scores import visible
-from headwise.backends.triton.tiles import Tiles
 from headwise.core.problem import Problem
+
+from . import device, operands
+from .operands import Call, Place, View, find_program, locate, read
+from .scores import visible
+from .tiles import Tiles
 
 MAX_RUNS = tl.constexpr(16)  # keeps a plan linear in the tokens; the last run takes all the rest
 SPANS_AT_ONCE = tl.constexpr(1024)

@@ -5,10 +5,11 @@ import math
 import triton
 import triton.language as tl
 
-from headwise.backends.triton.operands import Call, Dropout, Place, read, unpack_word
-from headwise.backends.triton.sums import LARGEST
 from headwise.core import dropout
 from headwise.core.spans import Term
+
+from .operands import Call, Dropout, Place, read, unpack_word
+from .sums import LARGEST
 
 HIDDEN = tl.constexpr(-math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))

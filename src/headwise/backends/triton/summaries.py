@@ -7,14 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headwise.backends.triton import device, operands, tiles
-from headwise.backends.triton.operands import Call, Place, find_program, load_vectors, locate
-from headwise.backends.triton.scores import HIDDEN, score, visible
-from headwise.backends.triton.sums import pair_products
 from headwise.core import spans
 from headwise.core.arrays import Space
 from headwise.core.problem import Problem
 from headwise.core.summary import Request, Summary
+
+from . import device, operands, tiles
+from .operands import Call, Place, find_program, load_vectors, locate
+from .scores import HIDDEN, score, visible
+from .sums import pair_products
 
 BLOCK_ELEMENTS = 2**24  # how many weights `summarize` holds at once, unless one row has more
 

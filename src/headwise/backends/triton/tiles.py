@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import triton
 
-from headwise.backends.triton.device import Chip
 from headwise.core.problem import Problem
+
+from .device import Chip
 
 SMALLEST = 16  # tl.dot takes no shorter axis
 

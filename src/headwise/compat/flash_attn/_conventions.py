@@ -41,7 +41,7 @@ class FlashArgs(NamedTuple):
         """How far a query sees to the left and right, with None for flash-attn's -1."""
         if not isinstance(self.window_size, (tuple, list)) or len(self.window_size) != 2:
             raise TypeError(f"window_size must be (left, right), got {self.window_size!r}")
-        left, right = (arrays.whole_number("window_size", bound) for bound in self.window_size)
+        left, right = (arrays.as_int("window_size", bound) for bound in self.window_size)
         return None if left < 0 else left, 0 if self.causal else None if right < 0 else right
 
     def window(self, within: masks.Mask | None = None) -> masks.Mask | None:

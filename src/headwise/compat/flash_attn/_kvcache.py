@@ -12,6 +12,7 @@ from headwise.compat.flash_attn._pages import Pages, on_host
 from headwise.core import arrays, problem
 from headwise.core.errors import ShapeError
 from headwise.core.rope import Rope
+from headwise.core.sizes import MAX_TOKENS
 
 
 @torch.compiler.disable  # it reads lengths and page tables, to refuse bad ones
@@ -86,7 +87,7 @@ def _check_tensors(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) 
         raise ValueError("pass both k and v, or neither")
     new = {} if k is None else {"k": k, "v": v}
     check_layout(BATCHED, q=q, k_cache=k_cache, v_cache=v_cache, **new)
-    problem.take_inputs(q=q, k_cache=k_cache, v_cache=v_cache, **new)
+    problem.check_inputs(q=q, k_cache=k_cache, v_cache=v_cache, **new)
     if k_cache.shape[:3] != v_cache.shape[:3]:
         shapes = f"{tuple(k_cache.shape)} and {tuple(v_cache.shape)}"
         raise ShapeError(f"k_cache and v_cache may differ only in the last axis, got {shapes}")
@@ -119,8 +120,8 @@ def _per_sequence(name: str, values: Any, batch: int) -> np.ndarray:
     numbers = on_host(name, values)
     if numbers.shape not in ((), (batch,)):
         raise ShapeError(f"{name} must be an int or have shape ({batch},), got {numbers.shape}")
-    if len(outside := numbers[(numbers < 0) | (numbers > problem.MAX_TOKENS)]):
-        raise ShapeError(f"{name} must be in 0 to {problem.MAX_TOKENS}, got {outside[0]}")
+    if len(outside := numbers[(numbers < 0) | (numbers > MAX_TOKENS)]):
+        raise ShapeError(f"{name} must be in 0 to {MAX_TOKENS}, got {outside[0]}")
     return np.broadcast_to(numbers, (batch,))
 
 
@@ -135,7 +136,7 @@ def _rotate(
             f"rotary_cos and rotary_sin must have the same shape, with at least {n_positions} rows "
             f"and at most {x.shape[-1] // 2} columns, got {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
-    index, wide = arrays.like(positions, cos), arrays.accumulation_type(x)
+    index, wide = arrays.like(positions, cos), arrays.accumulation_dtype(x)
     cos, sin = (table[index][:, :, None].to(wide) for table in (cos, sin))  # (b, n, 1, half)
     return Rope(cos, sin, interleaved)(x)
 

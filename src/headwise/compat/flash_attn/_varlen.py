@@ -13,6 +13,7 @@ from headwise.compat.flash_attn._conventions import FlashArgs, Result, attend
 from headwise.compat.flash_attn._pages import Pages, on_host
 from headwise.core import arrays, spans
 from headwise.core.errors import DENSE_LIMIT, check_dense
+from headwise.core.sizes import MAX_TOKENS
 
 
 def single_mask(cu_q: Tensor, cu_k: Tensor, args: FlashArgs) -> tuple[Any, int | None] | None:
@@ -43,7 +44,7 @@ def attend_each(
     block_table: Tensor | None,
 ) -> Result:
     bounds = on_host("cu_seqlens_q", cu_q), on_host("cu_seqlens_k", cu_k)
-    n_k = len(k) if block_table is None else spans.MAX_TOKENS
+    n_k = len(k) if block_table is None else MAX_TOKENS
     masks.packed(*bounds)._lower(spans.place((len(q), n_k), 0, arrays.HOST), True)  # checks them
     q_lengths, k_lengths = map(np.diff, bounds)
     each = args.for_each(len(q_lengths))

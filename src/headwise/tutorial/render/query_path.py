@@ -112,12 +112,12 @@ class _Path:
             screen.say(self.record.steps[name].formula, "italic")
         if exps.any():
             screen.say(f"exp = e^(masked - largest), where largest = {row_max:.2f}", "italic")
-            sink = "" if call.sinks is None else ", with the sink's term,"
+            sink = "" if call.options.sinks is None else ", with the sink's term,"
             row_sum = exps.max() / weights.max() if weights.max() else np.inf
             screen.say(f"weights = exp / sum, where the sum{sink} is {row_sum:.3f}", "italic")
         else:
             screen.say("This query sees no key, so all its weights are 0.")
-        if call.dropout:
+        if call.options.dropout:
             screen.say(self.record.steps["dropped"].formula, "italic")
         formats = [
             "{:.3f}".format if name in ("exp", "weights", "dropped") else number_format(values)

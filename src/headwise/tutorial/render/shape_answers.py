@@ -101,11 +101,17 @@ def padding(screen: Screen, record: TraceRecord) -> None:
     # What the layer's own mask and bias do to the real tokens is carried over as one bias.
     bias = np.zeros((len(q), n_q, length))
     bias[..., :n_k] = (record.first("masked") - record.first("scaled"))[:, :n_q, :n_k]
-    sinks = None if call.sinks is None else call.sinks.reshape(-1)[: len(q)]
+    sinks = None if call.options.sinks is None else call.options.sinks.reshape(-1)[: len(q)]
 
     def run(n: int, mask: masks.Mask | None) -> np.ndarray:
         z = functional.attention(
-            q, k[:, :n], v[:, :n], mask=mask, bias=bias[..., :n], scale=call.scale, sinks=sinks
+            q,
+            k[:, :n],
+            v[:, :n],
+            mask=mask,
+            bias=bias[..., :n],
+            scale=call.options.scale,
+            sinks=sinks,
         )
         return project(merge_heads(z), setting.p.w_o, setting.p.b_o)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from headwise import functional, reference
 from headwise.core import problem
-from headwise.core.problem import Options, Problem
+from headwise.core.options import Options
+from headwise.core.problem import Problem
 from headwise.layer import merge_heads, project, project_inputs, split_heads
 from headwise.tutorial.steps.layer_inputs import Setting, Tokens
 
@@ -99,7 +100,7 @@ def compute(setting: Setting) -> Computation:
 
 def attend(setting: Setting, call: Problem, *heads: np.ndarray) -> np.ndarray:
     """The fused kernel on these q, k and v, with the pattern of dropout that `call` drew."""
-    options: dict[str, Any] = {**setting.options, "seed": call.seed}
+    options: dict[str, Any] = {**setting.options, "seed": call.options.seed}
     return functional.attention(*heads, **options)
 
 
@@ -108,18 +109,18 @@ def _scores(call: Problem) -> list[tuple[str, np.ndarray]]:
 
     That also shows the true scores of hidden keys, which the reference zeroes under a mask.
     """
-    kept = call._replace(dropout=0.0)
+    kept = call.with_options(dropout=0.0)
     unmasked = kept._replace(terms=())
-    unbiased = unmasked._replace(bias=None, alibi=None)
+    unbiased = unmasked.with_options(bias=None, alibi=None)
     plain = reference.attention(unbiased)
     stages = [("scores", plain.scores), ("scaled", plain.scaled)]
-    if call.softcap:
+    if call.options.softcap:
         stages.append(("capped", plain.masked))
-    if call.bias is not None or call.alibi is not None:
+    if call.options.bias is not None or call.options.alibi is not None:
         stages.append(("biased", reference.attention(unmasked).masked))
     whole = reference.attention(kept)
     stages += [("masked", whole.masked), ("weights", whole.weights)]
-    if call.dropout:
+    if call.options.dropout:
         stages.append(("dropped", reference.attention(call).weights))
     return stages
 
@@ -130,7 +131,7 @@ def _compare(z: np.ndarray, call: Problem) -> float:
     difference = np.nan_to_num(abs(z - expected), nan=0.0, posinf=0.0).max()
     # A score's last bit moves its weight by that fraction, so huge scores widen the tolerance.
     q, k, v = (np.nan_to_num(abs(x), nan=0.0, posinf=0.0).max() for x in (call.q, call.k, call.v))
-    allowed = v * (1e-6 + 1e-14 * q * k * call.sizes.d_k * abs(call.scale))
+    allowed = v * (1e-6 + 1e-14 * q * k * call.sizes.d_k * abs(call.options.scale))
     lost = np.isfinite(call.v).all() and (np.isfinite(expected) & ~np.isfinite(z)).any()
     if difference > allowed or lost:
         raise RuntimeError(

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from headwise.core.arrays import is_tensor
 from headwise.core.rope import Rope
 from headwise.heads.recorder import evaluating
-from headwise.hooks import intercept
+from headwise.hooks import register
 from headwise.layer import Projections, merge_heads, project, split_heads
 from headwise.tutorial.steps.layer_inputs import Adjustment, Setting, Tokens, to_float64
 from headwise.tutorial.steps.record import MODEL_TOLERANCE
@@ -75,7 +75,7 @@ class _Observer:
         self.output_module: Any = None
 
     def run(self, inputs: dict[str, Any]) -> None:
-        with evaluating(self.model), intercept([self.module], self._attend), ExitStack() as hooks:
+        with evaluating(self.model), register([self.module], self._attend), ExitStack() as hooks:
             on_entry = self.module.register_forward_pre_hook(self._enter, with_kwargs=True)
             hooks.enter_context(on_entry)
             for linear in self.model.modules():

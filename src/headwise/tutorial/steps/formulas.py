@@ -78,11 +78,12 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
                 f"product of {count(p.d_head, 'number')}. A high score is a good match.",
             )
         case "scaled":
-            return _scaling(call.scale, p.d_head)
+            return _scaling(call.options.scale, p.d_head)
         case "capped":
+            cap = call.options.softcap
             return (
-                f"capped = {call.softcap:g} * tanh(scaled / {call.softcap:g})",
-                f"Every score is soft-capped to between -{call.softcap:g} and {call.softcap:g}.",
+                f"capped = {cap:g} * tanh(scaled / {cap:g})",
+                f"Every score is soft-capped to between -{cap:g} and {cap:g}.",
             )
         case "biased":
             return (
@@ -96,7 +97,7 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
             return "weights = softmax(masked, along n_k)", _softmax(done)
         case "dropped":
             return (
-                f"dropped = where(kept, weights / (1 - {call.dropout:g}), 0)",
+                f"dropped = where(kept, weights / (1 - {call.options.dropout:g}), 0)",
                 "Dropout zeroes weights at random and rescales the rest to keep their mean.",
             )
         case "mix":
@@ -207,7 +208,7 @@ def _masking(masked: np.ndarray, setting: Setting) -> str:
 
 def _softmax(done: Computation) -> str:
     sentence = "Each row becomes weights that add up to 1: how much that query takes from each key."
-    if done.call.sinks is not None:
+    if done.call.options.sinks is not None:
         sentence += " A sink takes some weight and has no value, so these rows add up to less."
     if (done.steps["masked"].values == -np.inf).all(-1).any():
         sentence += " A query that sees no key gets 0 everywhere."

@@ -13,7 +13,7 @@ with needs_extra("models"):
 
     from headwise.compat.acceleration import accelerated, attention_modules
     from headwise.heads import pretrained, prompts
-    from headwise.heads.recorder import find_layer, watch
+    from headwise.heads.recorder import find_layer, record_pass
     from headwise.tutorial.steps.extraction import extract
 
 
@@ -98,7 +98,7 @@ def _inputs(
         pad_id = (tokenizer.eos_token_id or 0) if pad_id is None else pad_id
         inputs["attention_mask"] = (torch.arange(n + padding) < n).long()[None]
         inputs["input_ids"] = F.pad(inputs["input_ids"], (0, padding), value=pad_id)
-    return inputs | prompts.frugal(model, use_cache=False, logits_to_keep=1), padding
+    return inputs | prompts.supported_options(model, use_cache=False, logits_to_keep=1), padding
 
 
 def _refuse_too_long(model: Any, n: int) -> None:
@@ -111,7 +111,7 @@ def _refuse_too_long(model: Any, n: int) -> None:
 def _cross_layers(model: Any, inputs: dict[str, Any]) -> list[int]:
     kinds: dict[int, str] = {}
     if model.config.is_encoder_decoder:
-        watch(model, inputs, lambda seen: kinds.update({seen.index: seen.kind}))
+        record_pass(model, inputs, lambda seen: kinds.update({seen.index: seen.kind}))
     return sorted(index for index, kind in kinds.items() if kind == "cross")
 
 

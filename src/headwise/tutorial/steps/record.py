@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.core.arrays import whole_number
+from headwise.core.arrays import as_int
 from headwise.tutorial.steps import formulas
 from headwise.tutorial.steps.computation import Step, compute
 from headwise.tutorial.steps.layer_inputs import Setting
@@ -50,7 +50,7 @@ class TraceRecord:
 
     def check_head(self, head: int) -> None:
         heads = self.setting.p.n_heads
-        if not 0 <= whole_number("head", head) < heads:
+        if not 0 <= as_int("head", head) < heads:
             raise ValueError(f"head {head} is out of range; this layer has heads 0 to {heads - 1}")
 
     def checks(self) -> list[str]:

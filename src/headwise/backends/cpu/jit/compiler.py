@@ -7,11 +7,11 @@ from llvmlite import binding
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from headwise.backends.cpu.isa import DECODE_LANES, KernelSpec, Target
-from headwise.backends.cpu.jit import routines
-from headwise.backends.cpu.jit.linker import ENTRY, target_machine
-from headwise.backends.cpu.jit.pointers import Machine, PointerType
-from headwise.backends.cpu.jit.structs import StructType
+from ..isa import DECODE_LANES, KernelSpec, Target
+from . import routines
+from .linker import ENTRY, target_machine
+from .pointers import Machine, PointerType
+from .structs import StructType
 
 # Numba's thread pools call a gufunc loop, whose last argument is free for our struct. Numba's own
 # functions take places for a result and an exception first.

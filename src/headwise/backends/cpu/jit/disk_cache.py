@@ -18,10 +18,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from headwise.backends.cpu import isa
-from headwise.backends.cpu.isa import KernelSpec
-from headwise.backends.cpu.jit import linker
 from headwise.core.arrays import Array, accumulation_bytes
+
+from .. import isa
+from ..isa import KernelSpec
+from . import linker
 
 # Small, and needed only by some masks and shapes. They come with the others, so that none of those
 # ever waits for the compiler.
@@ -29,7 +30,7 @@ _COMPANIONS = "combine", "scan"
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 _CHECKSUM_BYTES = 32
-_IMPORT = re.compile(r"^ *from (headwise[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_IMPORT = re.compile(r"^ *from (\.+|headwise\.)([\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 class Kernel(NamedTuple):
@@ -43,7 +44,7 @@ _lock = threading.Lock()
 
 def load(name: str, q: Array) -> Kernel:
     """The kernel in `kernels/<name>.py`, for inputs like `q` on this machine."""
-    spec = KernelSpec(name, f"float{8 * accumulation_bytes(q)}", isa.current())
+    spec = KernelSpec(name, "float64" if accumulation_bytes(q) == 8 else "float32", isa.current())
     if spec not in _loaded:
         for companion in () if name in _COMPANIONS else _COMPANIONS:
             load(companion, q)
@@ -62,16 +63,15 @@ def folder() -> Path:
 def sources() -> set[Path]:
     """The kernels, the compiler, and all that they import from the package, wherever it lies."""
     jit, found = Path(__file__).parent, set()
-    root = jit.parents[__name__.count(".") - 1]
     pending = [jit / "compiler.py", *jit.parent.glob("kernels/*.py")]
     while pending:
         if (path := pending.pop()) not in found and path.is_file():
             found.add(path)
-            for module, names in _IMPORT.findall(path.read_text("utf-8")):
-                base = root.joinpath(*module.split("."))
+            for start, module, names in _IMPORT.findall(path.read_text("utf-8")):
+                package = jit.parents[2] if start == "headwise." else path.parents[len(start) - 1]
+                base = package.joinpath(*module.split("."))
                 pending.append(base.with_suffix(".py"))
-                if base.is_dir():
-                    pending += [base / f"{name}.py" for name in re.findall(r"\w+", names)]
+                pending += [base / f"{name}.py" for name in re.findall(r"\w+", names)]
     return found
 
 
@@ -83,7 +83,7 @@ def _object_code(spec: KernelSpec) -> bytes:
         if stored[:_CHECKSUM_BYTES] == _checksum(path, stored[_CHECKSUM_BYTES:]):
             return stored[_CHECKSUM_BYTES:]
     _announce_compiling()
-    from headwise.backends.cpu.jit import compiler
+    from . import compiler
 
     code = compiler.compile_object(spec, isa.target())
     try:

@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
-from headwise.backends.cpu.jit.simd import VecType, call_llvm, emit_fma, primitive, suffix
+from .simd import VecType, call_llvm, emit_fma, primitive, suffix
 
 # By the float's width. Results below 2**-_FLUSH become 0, as denormals are slow.
 _MANTISSA, _EXPONENT_BIAS, _FLUSH = {32: 23, 64: 52}, {32: 127, 64: 1023}, {32: 64, 64: 512}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headwise.backends.cpu.isa import Target
+from ..isa import Target
 
 ENTRY = "headwise_kernel"
 

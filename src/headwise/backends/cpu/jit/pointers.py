@@ -21,16 +21,8 @@ from numba.extending import (
     type_callable,
 )
 
-from headwise.backends.cpu.jit import simd
-from headwise.backends.cpu.jit.simd import (
-    I32,
-    I64,
-    VecType,
-    call_llvm,
-    llvm_scalar,
-    primitive,
-    spread,
-)
+from . import simd
+from .simd import I32, I64, VecType, call_llvm, llvm_scalar, primitive, spread
 
 Rows: TypeAlias = Any  # for annotations; to Numba these are PointerTypes
 Scalars: TypeAlias = Any

@@ -19,9 +19,9 @@ from numba.extending import (
     type_callable,
 )
 
-from headwise.backends.cpu.abi import Axes
-from headwise.backends.cpu.jit.pointers import BYTES, AddressModel, PointerType, as_bytes
-from headwise.backends.cpu.jit.simd import I64, llvm_scalar, primitive
+from ..abi import Axes
+from .pointers import BYTES, AddressModel, PointerType, as_bytes
+from .simd import I64, llvm_scalar, primitive
 
 if TYPE_CHECKING:
     RowsField: TypeAlias = Any

@@ -10,27 +10,19 @@ from math import exp as scalar_exp
 from math import inf
 from typing import Any
 
-from headwise.backends.cpu.abi import BackwardArgs, Operand, Params
-from headwise.backends.cpu.jit.elementary import exp
-from headwise.backends.cpu.jit.pointers import Rows, Scalars, at, full
-from headwise.backends.cpu.jit.routines import inlined, routine, separate
-from headwise.backends.cpu.jit.simd import fma, where
-from headwise.backends.cpu.kernels.dropout import write_dropout_mask
-from headwise.backends.cpu.kernels.gemm import gemm, gemm_transposed
-from headwise.backends.cpu.kernels.jobs import worker
-from headwise.backends.cpu.kernels.mask import visible_keys
-from headwise.backends.cpu.kernels.operands import (
-    all_finite,
-    fill,
-    locate,
-    round_up,
-    transpose,
-    write_row,
-    zero_non_finite,
-)
-from headwise.backends.cpu.kernels.scores import EMPTY, FULL, block_keys, init_block, score_tile
-from headwise.backends.cpu.kernels.softmax import safe_max
-from headwise.backends.cpu.kernels.tiles import (
+from ..abi import BackwardArgs, Operand, Params
+from ..jit.elementary import exp
+from ..jit.pointers import Rows, Scalars, at, full
+from ..jit.routines import inlined, routine, separate
+from ..jit.simd import fma, where
+from .dropout import write_dropout_mask
+from .gemm import gemm, gemm_transposed
+from .jobs import worker
+from .mask import visible_keys
+from .operands import all_finite, fill, locate, round_up, transpose, write_row, zero_non_finite
+from .scores import EMPTY, FULL, block_keys, init_block, score_tile
+from .softmax import safe_max
+from .tiles import (
     Tile,
     Workspace,
     allocate_workspace,

@@ -2,10 +2,10 @@
 
 from math import exp, inf, log
 
-from headwise.backends.cpu.abi import ForwardArgs
-from headwise.backends.cpu.jit.pointers import at
-from headwise.backends.cpu.jit.structs import draw_job
-from headwise.backends.cpu.kernels.operands import fill, locate
+from ..abi import ForwardArgs
+from ..jit.pointers import at
+from ..jit.structs import draw_job
+from .operands import fill, locate
 
 ARGS = ForwardArgs
 

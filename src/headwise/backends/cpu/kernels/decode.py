@@ -7,24 +7,18 @@ score tile and softmax as everywhere.
 
 from typing import Any
 
-from headwise.backends.cpu.abi import BFLOAT16, FLOAT16, ForwardArgs, Operand, Params
-from headwise.backends.cpu.isa import DECODE_LANES
-from headwise.backends.cpu.jit.pointers import Rows, at, load_many, prefetch, stored_as, zeros
-from headwise.backends.cpu.jit.routines import inlined, routine, separate
-from headwise.backends.cpu.jit.simd import add_outer, fma, sum_fours
-from headwise.backends.cpu.kernels.forward import (
-    init_job,
-    output_of,
-    save_stats,
-    softmax_and_dropout,
-    zero_hidden_values,
-)
-from headwise.backends.cpu.kernels.jobs import worker
-from headwise.backends.cpu.kernels.mask import visible_keys
-from headwise.backends.cpu.kernels.operands import CACHE_LINE, fill, locate, prefetch_rows
-from headwise.backends.cpu.kernels.scores import EMPTY, FULL, finish_scores, prepare_scores
-from headwise.backends.cpu.kernels.softmax import finalize_softmax
-from headwise.backends.cpu.kernels.tiles import (
+from ..abi import BFLOAT16, FLOAT16, ForwardArgs, Operand, Params
+from ..isa import DECODE_LANES
+from ..jit.pointers import Rows, at, load_many, prefetch, stored_as, zeros
+from ..jit.routines import inlined, routine, separate
+from ..jit.simd import add_outer, fma, sum_fours
+from .forward import init_job, output_of, save_stats, softmax_and_dropout, zero_hidden_values
+from .jobs import worker
+from .mask import visible_keys
+from .operands import CACHE_LINE, fill, locate, prefetch_rows
+from .scores import EMPTY, FULL, finish_scores, prepare_scores
+from .softmax import finalize_softmax
+from .tiles import (
     Tile,
     Workspace,
     allocate_workspace,

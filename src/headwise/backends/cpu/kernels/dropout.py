@@ -1,11 +1,12 @@
 """The pattern of `core.dropout`, on lanes."""
 
-from headwise.backends.cpu.abi import Params
-from headwise.backends.cpu.jit.pointers import Rows, full
-from headwise.backends.cpu.jit.routines import inlined, routine, separate
-from headwise.backends.cpu.jit.simd import Vec, where
-from headwise.backends.cpu.kernels.tiles import Tile
 from headwise.core.dropout import GOLDEN, MULTIPLIERS, SHIFTS
+
+from ..abi import Params
+from ..jit.pointers import Rows, full
+from ..jit.routines import inlined, routine, separate
+from ..jit.simd import Vec, where
+from .tiles import Tile
 
 _WORD = 0xFFFFFFFF
 

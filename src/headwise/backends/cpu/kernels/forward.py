@@ -2,14 +2,14 @@
 
 from math import inf
 
-from headwise.backends.cpu.abi import ForwardArgs, Operand, Params
-from headwise.backends.cpu.jit.routines import inlined, routine
-from headwise.backends.cpu.jit.simd import any_lane
-from headwise.backends.cpu.kernels.dropout import write_dropout_mask
-from headwise.backends.cpu.kernels.operands import fill
-from headwise.backends.cpu.kernels.scores import init_block
-from headwise.backends.cpu.kernels.softmax import online_softmax, write_stats
-from headwise.backends.cpu.kernels.tiles import Tile, Workspace, read_keys
+from ..abi import ForwardArgs, Operand, Params
+from ..jit.routines import inlined, routine
+from ..jit.simd import any_lane
+from .dropout import write_dropout_mask
+from .operands import fill
+from .scores import init_block
+from .softmax import online_softmax, write_stats
+from .tiles import Tile, Workspace, read_keys
 
 
 @routine

@@ -11,10 +11,10 @@ added. Along the way, it issues the queued `prefetches`.
 
 from typing import Any
 
-from headwise.backends.cpu.jit.pointers import Rows, Scalars, load_many, zeros
-from headwise.backends.cpu.jit.routines import inlined, separate
-from headwise.backends.cpu.jit.simd import add_outer, fma
-from headwise.backends.cpu.kernels.prefetch import PrefetchQueue, issue_prefetches
+from ..jit.pointers import Rows, Scalars, load_many, zeros
+from ..jit.routines import inlined, separate
+from ..jit.simd import add_outer, fma
+from .prefetch import PrefetchQueue, issue_prefetches
 
 
 def _register_tile(height: int, spacing: int) -> Any:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from headwise.backends.cpu.jit.pointers import free
-from headwise.backends.cpu.jit.structs import draw_job
+from ..jit.pointers import free
+from ..jit.structs import draw_job
 
 
 def worker(allocate: Any, run_job: Any) -> Any:

@@ -7,13 +7,13 @@ and the first holds each lane's id if it is IDS.
 from math import inf
 from typing import Any
 
-from headwise.backends.cpu.abi import ARRAY, IDS, SPAN, MaskTest, Operand, Params
-from headwise.backends.cpu.jit.pointers import Rows, at, full
-from headwise.backends.cpu.jit.routines import inlined, routine
-from headwise.backends.cpu.jit.simd import Vec, maximum, where
-from headwise.backends.cpu.jit.structs import struct_at
-from headwise.backends.cpu.kernels.operands import fill, locate
-from headwise.backends.cpu.kernels.tiles import Tile, Workspace, gather, key_range_at, lane_offset
+from ..abi import ARRAY, IDS, SPAN, MaskTest, Operand, Params
+from ..jit.pointers import Rows, at, full
+from ..jit.routines import inlined, routine
+from ..jit.simd import Vec, maximum, where
+from ..jit.structs import struct_at
+from .operands import fill, locate
+from .tiles import Tile, Workspace, gather, key_range_at, lane_offset
 
 _mask_test_at = struct_at(MaskTest)
 

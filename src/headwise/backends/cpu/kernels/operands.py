@@ -2,18 +2,10 @@
 
 from typing import Any
 
-from headwise.backends.cpu.abi import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Operand
-from headwise.backends.cpu.jit.pointers import (
-    Rows,
-    Scalars,
-    at,
-    full,
-    prefetch,
-    stored_as,
-    transpose_square,
-)
-from headwise.backends.cpu.jit.routines import inlined, routine, separate
-from headwise.backends.cpu.jit.simd import any_lane, fma
+from ..abi import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Operand
+from ..jit.pointers import Rows, Scalars, at, full, prefetch, stored_as, transpose_square
+from ..jit.routines import inlined, routine, separate
+from ..jit.simd import any_lane, fma
 
 CACHE_LINE = 64
 

@@ -4,11 +4,11 @@ A core can wait for only a few cache lines at once, so a burst of prefetches sta
 Routines queue the lines that they will soon need, and the GEMM issues a few at each register tile.
 """
 
-from headwise.backends.cpu.abi import Operand, Struct, struct
-from headwise.backends.cpu.jit.pointers import prefetch
-from headwise.backends.cpu.jit.routines import inlined, routine
-from headwise.backends.cpu.jit.structs import RowsField
-from headwise.backends.cpu.kernels.operands import CACHE_LINE
+from ..abi import Operand, Struct, struct
+from ..jit.pointers import prefetch
+from ..jit.routines import inlined, routine
+from ..jit.structs import RowsField
+from .operands import CACHE_LINE
 
 CAPACITY = 2048  # a power of two
 _MIN_RATE = 4

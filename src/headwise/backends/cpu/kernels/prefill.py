@@ -2,24 +2,18 @@
 
 from typing import Any
 
-from headwise.backends.cpu.abi import ForwardArgs, Params
-from headwise.backends.cpu.jit.pointers import at
-from headwise.backends.cpu.jit.routines import inlined, routine
-from headwise.backends.cpu.jit.simd import where
-from headwise.backends.cpu.kernels.forward import (
-    init_job,
-    output_of,
-    save_stats,
-    softmax_and_dropout,
-    zero_hidden_values,
-)
-from headwise.backends.cpu.kernels.gemm import gemm_transposed
-from headwise.backends.cpu.kernels.jobs import worker
-from headwise.backends.cpu.kernels.mask import visible_keys
-from headwise.backends.cpu.kernels.operands import all_finite, fill
-from headwise.backends.cpu.kernels.scores import EMPTY, FULL, block_keys, score_tile
-from headwise.backends.cpu.kernels.softmax import finalize_softmax
-from headwise.backends.cpu.kernels.tiles import (
+from ..abi import ForwardArgs, Params
+from ..jit.pointers import at
+from ..jit.routines import inlined, routine
+from ..jit.simd import where
+from .forward import init_job, output_of, save_stats, softmax_and_dropout, zero_hidden_values
+from .gemm import gemm_transposed
+from .jobs import worker
+from .mask import visible_keys
+from .operands import all_finite, fill
+from .scores import EMPTY, FULL, block_keys, score_tile
+from .softmax import finalize_softmax
+from .tiles import (
     Tile,
     Workspace,
     allocate_workspace,

@@ -5,12 +5,12 @@ A row of a dense causal, window or padding mask is described by that range, and 
 
 from math import inf
 
-from headwise.backends.cpu.abi import Operand, ScanArgs
-from headwise.backends.cpu.jit.pointers import Rows, at, on_stack
-from headwise.backends.cpu.jit.routines import routine
-from headwise.backends.cpu.jit.simd import any_lane
-from headwise.backends.cpu.jit.structs import draw_job
-from headwise.backends.cpu.kernels.operands import locate, read_rows
+from ..abi import Operand, ScanArgs
+from ..jit.pointers import Rows, at, on_stack
+from ..jit.routines import routine
+from ..jit.simd import any_lane
+from ..jit.structs import draw_job
+from .operands import locate, read_rows
 
 ARGS = ScanArgs
 _CHUNK_ROWS = 16

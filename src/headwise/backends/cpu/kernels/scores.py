@@ -6,15 +6,15 @@ the tile is EMPTY, and calls `finish_scores`. A hidden key then has a score of e
 
 from math import inf
 
-from headwise.backends.cpu.abi import Params
-from headwise.backends.cpu.jit.elementary import tanh
-from headwise.backends.cpu.jit.pointers import Rows, at, full
-from headwise.backends.cpu.jit.routines import routine
-from headwise.backends.cpu.jit.simd import Vec, absolute, any_lane, fma, where
-from headwise.backends.cpu.kernels import mask
-from headwise.backends.cpu.kernels.dropout import seed_lanes
-from headwise.backends.cpu.kernels.gemm import gemm
-from headwise.backends.cpu.kernels.tiles import Tile, Workspace, gather, place_tile, tile_at
+from ..abi import Params
+from ..jit.elementary import tanh
+from ..jit.pointers import Rows, at, full
+from ..jit.routines import routine
+from ..jit.simd import Vec, absolute, any_lane, fma, where
+from . import mask
+from .dropout import seed_lanes
+from .gemm import gemm
+from .tiles import Tile, Workspace, gather, place_tile, tile_at
 
 EMPTY = 0  # no lane sees any of the keys
 FULL = 1  # every lane sees them all, with no bias

@@ -2,13 +2,13 @@
 
 from math import inf, log
 
-from headwise.backends.cpu.abi import Operand, Params
-from headwise.backends.cpu.jit.elementary import exp
-from headwise.backends.cpu.jit.pointers import Rows, at, full
-from headwise.backends.cpu.jit.routines import inlined, routine, separate
-from headwise.backends.cpu.jit.simd import Vec, fma, maximum, where
-from headwise.backends.cpu.kernels.operands import locate
-from headwise.backends.cpu.kernels.tiles import Tile, Workspace, gather, lane_offset
+from ..abi import Operand, Params
+from ..jit.elementary import exp
+from ..jit.pointers import Rows, at, full
+from ..jit.routines import inlined, routine, separate
+from ..jit.simd import Vec, fma, maximum, where
+from .operands import locate
+from .tiles import Tile, Workspace, gather, lane_offset
 
 
 @inlined

@@ -6,39 +6,17 @@ The results start as zeros, so whatever no tile reaches is already right.
 from math import inf, log
 from typing import Any
 
-from headwise.backends.cpu.abi import Operand, Params, SummarizeArgs
-from headwise.backends.cpu.jit.elementary import exp
-from headwise.backends.cpu.jit.pointers import Rows, at, full
-from headwise.backends.cpu.jit.routines import inlined, routine, separate
-from headwise.backends.cpu.jit.simd import (
-    absolute,
-    any_lane,
-    fma,
-    max_lanes,
-    maximum,
-    sum_lanes,
-    where,
-)
-from headwise.backends.cpu.kernels.jobs import worker
-from headwise.backends.cpu.kernels.mask import visible_keys
-from headwise.backends.cpu.kernels.operands import fill, locate, transpose, write_row
-from headwise.backends.cpu.kernels.scores import (
-    EMPTY,
-    block_keys,
-    init_block,
-    relative_positions,
-    score_tile,
-)
-from headwise.backends.cpu.kernels.softmax import finalize_softmax, online_softmax, safe_max
-from headwise.backends.cpu.kernels.tiles import (
-    Tile,
-    Workspace,
-    allocate_workspace,
-    load_queries,
-    padded,
-    read_keys,
-    tile_at,
-)
+from ..abi import Operand, Params, SummarizeArgs
+from ..jit.elementary import exp
+from ..jit.pointers import Rows, at, full
+from ..jit.routines import inlined, routine, separate
+from ..jit.simd import absolute, any_lane, fma, max_lanes, maximum, sum_lanes, where
+from .jobs import worker
+from .mask import visible_keys
+from .operands import fill, locate, transpose, write_row
+from .scores import EMPTY, block_keys, init_block, relative_positions, score_tile
+from .softmax import finalize_softmax, online_softmax, safe_max
+from .tiles import Tile, Workspace, allocate_workspace, load_queries, padded, read_keys, tile_at
 
 ARGS = SummarizeArgs
 

@@ -7,21 +7,12 @@ Unused lanes of a ragged tile repeat its last query.
 from ctypes import sizeof
 from typing import Any
 
-from headwise.backends.cpu.abi import Operand, Params, Struct, struct
-from headwise.backends.cpu.jit.pointers import Rows, at, malloc
-from headwise.backends.cpu.jit.routines import inlined, routine
-from headwise.backends.cpu.jit.structs import RowsField, struct_at
-from headwise.backends.cpu.kernels.operands import (
-    CACHE_LINE,
-    fill,
-    is_native,
-    locate,
-    read_rows,
-    round_up,
-    transpose,
-    write_row,
-)
-from headwise.backends.cpu.kernels.prefetch import CAPACITY, PrefetchQueue, enqueue_rows
+from ..abi import Operand, Params, Struct, struct
+from ..jit.pointers import Rows, at, malloc
+from ..jit.routines import inlined, routine
+from ..jit.structs import RowsField, struct_at
+from .operands import CACHE_LINE, fill, is_native, locate, read_rows, round_up, transpose, write_row
+from .prefetch import CAPACITY, PrefetchQueue, enqueue_rows
 
 
 @struct
