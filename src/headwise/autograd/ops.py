@@ -20,14 +20,10 @@ _BACKWARD_SCHEMA = (
 )
 
 
-def are_needed(first: Tensor, *others: Any) -> bool:
+def are_needed(*inputs: Any) -> bool:
     """Whether torch is tracing or transforming, or one of these is more than its memory."""
-    if tracing.is_tracing() or type(first) not in _PLAIN or first.is_meta:
-        return True
-    for x in others:  # noqa: SIM110  every call passes here, and a generator is slower
-        if x is not None and type(x) not in _PLAIN and isinstance(x, Tensor):
-            return True
-    return False
+    tensors = (x for x in inputs if isinstance(x, Tensor))
+    return tracing.is_tracing() or any(type(x) not in _PLAIN or x.is_meta for x in tensors)
 
 
 def backward(*arguments: Any) -> Sequence[Tensor]:

@@ -246,11 +246,8 @@ def _append_keys(
     if module.add_zero_attn:
         k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
     added = k.shape[2] - n_k
-    return (
-        k,
-        v,
-        *[F.pad(mask, (0, added)) if added and mask is not None else mask for mask in given],
-    )
+    padded = [F.pad(mask, (0, added)) if added and mask is not None else mask for mask in given]
+    return k, v, *padded
 
 
 def _as_options(padding: Tensor | None, pairs: Tensor | None) -> dict[str, Any]:

@@ -36,12 +36,8 @@ def backward(
     groups, alive = _job_groups(problem, d_bias), list[Any]()
     n_threads, width = threads.worth(2 * schedule.work(sizes)), isa.current()
     plan = schedule.plan_backward(sizes, len(groups), width, dq.itemsize, n_threads)
-    given = {
-        "out": out,
-        "stats": stats,
-        "d_out": d_out,
-        "d_lse": d_lse if d_lse is None else d_lse[..., None],
-    }
+    d_lse = None if d_lse is None else d_lse[..., None]
+    given = {"out": out, "stats": stats, "d_out": d_out, "d_lse": d_lse}
     results = {"dq": dq, "dk": dk, "dv": dv, "d_bias": d_bias, "delta": delta}
     args = BackwardArgs(**{name: operand(x) for name, x in (given | results).items()})
     packing.pack(args.params, problem, alive)

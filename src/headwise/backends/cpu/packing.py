@@ -73,18 +73,8 @@ def _scan(array: Array, n_k: int, q: Array, alive: list[Any]) -> np.ndarray | No
     extents = np.empty((*lead, heads, n_rows, 3), np.int32)
     alive.append(extents)
     total, job_rows = extents.size // 3, max(1, _SCAN_JOB_ELEMENTS // n_columns)
-    args = ScanArgs(
-        n_jobs=math.ceil(total / job_rows),
-        lead=tuple(lead[::-1]),
-        n_lead=len(lead),
-        heads=heads,
-        n_rows=n_rows,
-        total_rows=total,
-        job_rows=job_rows,
-        n_columns=n_columns,
-        n_k=n_k,
-        array=operand(array),
-        extents=operand(extents),
-    )
+    args = ScanArgs(array=operand(array), extents=operand(extents), n_k=n_k, n_columns=n_columns)
+    args.lead, args.n_lead, args.heads, args.n_rows = tuple(lead[::-1]), len(lead), heads, n_rows
+    args.n_jobs, args.job_rows, args.total_rows = math.ceil(total / job_rows), job_rows, total
     threads.run(disk_cache.load("scan", q), args, threads.worth(4 * total * n_columns))
     return extents

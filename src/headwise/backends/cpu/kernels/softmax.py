@@ -56,8 +56,6 @@ def finalize_softmax(params: Params, work: Workspace, tile: Tile, with_sinks: bo
 def write_stats(params: Params, tile: Tile, stats: Operand, skip: int) -> None:
     base = locate(params, stats, tile.entry, 0) + skip
     for lane in range(tile.size):
-        pair, row_sum = (
-            at(tile.row_max.scalars, base + lane_offset(tile, stats, lane)),
-            tile.row_sum.scalars[lane],
-        )
+        pair = at(tile.row_max.scalars, base + lane_offset(tile, stats, lane))
+        row_sum = tile.row_sum.scalars[lane]
         pair[0], pair[1] = tile.row_max.scalars[lane], log(row_sum) if row_sum != 0 else 0

@@ -60,14 +60,9 @@ def _rank(tile: Tile, scores: Rows, key: int, n: int, top_k: int) -> None:
             for slot in range(top_k):
                 held, held_key = best[slot], keys[slot]
                 moves = score > held
-                best[slot], keys[slot] = (
-                    where(moves, carried, held),
-                    where(moves, carried_key, held_key),
-                )
-                carried, carried_key = (
-                    where(moves, held, carried),
-                    where(moves, held_key, carried_key),
-                )
+                best[slot], carried = where(moves, carried, held), where(moves, held, carried)
+                keys[slot] = where(moves, carried_key, held_key)
+                carried_key = where(moves, held_key, carried_key)
 
 
 @separate
@@ -195,17 +190,13 @@ def _write_tile(args: SummarizeArgs, tile: Tile) -> None:
         keys[slot] = where(best[slot] == -inf, -1, keys[slot])
         best[slot] = exp(best[slot] - tile.row_max[0]) * extra[_FACTOR]
     for lane in range(tile.size):
-        entropy[lane], distance[lane] = (
-            (extra + _ENTROPY).scalars[lane],
-            (extra + _DISTANCE).scalars[lane],
-        )
+        entropy[lane] = (extra + _ENTROPY).scalars[lane]
+        distance[lane] = (extra + _DISTANCE).scalars[lane]
         top_keys = _row_of(params, tile, args.top_keys, tile.first_row + lane).int64
         top_weights = _row_of(params, tile, args.top_weights, tile.first_row + lane)
         for slot in range(top_k):
-            top_keys[slot], top_weights[slot] = (
-                (keys + slot).scalars[lane],
-                (best + slot).scalars[lane],
-            )
+            top_keys[slot] = (keys + slot).scalars[lane]
+            top_weights[slot] = (best + slot).scalars[lane]
 
 
 @inlined
