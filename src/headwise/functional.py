@@ -11,6 +11,7 @@ from headwise import backends, reference
 from headwise.core import arrays, problem
 from headwise.core.arrays import Array, is_tensor
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
+from headwise.core.expression import binding
 from headwise.core.options import Options
 from headwise.core.problem import Problem
 from headwise.core.summary import Summary
@@ -31,6 +32,7 @@ def attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Any:
@@ -55,13 +57,15 @@ def attention(
         sinks: A logit per head that joins the softmax's denominator and has no value.
         dropout: The probability of dropping a weight.
         seed: Fixes dropout's pattern. For tensors, None draws from torch's generator.
+        score_mod: score_mod(score, b, h, q_idx, kv_idx), written with torch operations, replaces
+            each scaled score, before softcap. Tensors that it captures get gradients.
         return_lse: Also return the logsumexp of the scores, (..., heads, n_q).
         backend: "auto", "cpu", "triton", or "reference" for the float64 textbook computation.
 
     Returns:
         (..., heads, n_q, d_v), or that and the lse.
     """
-    options = Options(mask, offset, bias, scale, softcap, alibi, sinks, dropout, seed)
+    options = Options(mask, offset, bias, scale, softcap, alibi, sinks, dropout, seed, score_mod)
     tracked = False
     if is_tensor(q):
         from headwise import autograd
@@ -71,7 +75,7 @@ def attention(
             tracked = autograd.is_tracked(q, k, v, options)
     else:
         q, k, v = problem.check_inputs(q=q, k=k, v=v)
-        _refuse_lost_gradients(options)
+        _refuse_lost_gradients(q, options)
 
     if backend == "reference":
         out, lse = _by_reference(problem.build(q, k, v, options))
@@ -135,6 +139,7 @@ def weights(
     softcap: float | None = None,
     alibi: Array | None = None,
     sinks: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
     max_bytes: int = DENSE_LIMIT,
 ) -> Array:
     """The exact weights of the queries in `rows`: (..., heads, len(rows), n_k).
@@ -161,6 +166,7 @@ def summarize(
     softcap: float | None = None,
     alibi: Array | None = None,
     sinks: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
     max_bytes: int = DENSE_LIMIT,
 ) -> Summary:
     """Exact statistics of the weights, in memory linear in the tokens. See `Summary`.
@@ -204,7 +210,10 @@ def _by_reference(call: Problem) -> tuple[Array, Array]:
     return arrays.cast(steps.out, call.q.dtype), arrays.cast(steps.lse, wide)
 
 
-def _refuse_lost_gradients(options: Options) -> None:
-    for value in options:
+def _refuse_lost_gradients(q: Array, options: Options) -> None:
+    captured: tuple[Any, ...] = ()
+    if options.score_mod is not None:
+        captured = binding.score_mod(options.score_mod, q.dtype.itemsize).captured
+    for value in *options, *captured:
         if getattr(value, "requires_grad", False):
             raise TypeError("an option requires grad, so q, k and v must be torch tensors too")

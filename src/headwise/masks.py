@@ -9,6 +9,7 @@ array([[1, 1, 0, 0],
        [1, 1, 1, 1]])
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from headwise.core import arrays, errors
 from headwise.core.mask import Mask
 from headwise.core.spans import UNBOUNDED, Rule
 
-__all__ = ["Mask", "causal", "documents", "lengths", "packed", "padding", "prefix", "window"]
+__all__ = ["Mask", "causal", "custom", "documents", "lengths", "packed", "padding", "prefix", "window"]
 
 
 def causal() -> Mask:
@@ -65,6 +66,22 @@ def prefix(n: Any) -> Mask:
     if isinstance(n, int):  # as a number, it stays symbolic under torch.compile
         return _single("prefix", numbers=(n,))
     return _single("prefix", n)
+
+
+def custom(function: Callable[..., Any]) -> Mask:
+    """function(b, h, q_idx, kv_idx), written with torch operations. `q_idx` is the position.
+
+    The values that it captures are read at each call of `attention`.
+
+    >>> custom(lambda b, h, q_idx, kv_idx: (q_idx - kv_idx) % 2 == 0).to_array(2, 4).astype(int)
+    array([[1, 0, 1, 0],
+           [0, 1, 0, 1]])
+    """
+    if not callable(function):
+        raise TypeError(
+            f"masks.custom takes a function of (b, h, q_idx, kv_idx), not {type(function).__name__}"
+        )
+    return Mask(((Rule("custom", (), (), function),),))
 
 
 def _single(kind: str, *given: Any, numbers: tuple[int, ...] = ()) -> Mask:

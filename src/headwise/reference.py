@@ -18,7 +18,7 @@ from headwise.core.problem import Problem
 class Steps(NamedTuple):
     scores: Array  # (h, n_q, n_k)  every query times every key
     scaled: Array  # (h, n_q, n_k)
-    masked: Array  # (h, n_q, n_k)  after softcap, bias and ALiBi; -inf where hidden
+    masked: Array  # (h, n_q, n_k)  after score_mod, softcap, bias and ALiBi; -inf where hidden
     weights: Array  # (h, n_q, n_k)  the softmax along n_k, after dropout
     out: Array  # (h, n_q, d_v)
     lse: Array  # (h, n_q)  logsumexp: the log of the softmax's denominator
@@ -41,11 +41,15 @@ def attention(problem: Problem, dtype: Any = None) -> Steps:
 
     # Padding may hold NaN, and 0 * NaN is NaN. So what takes no part is zeroed first.
     visible = _visible(problem)  # (h, n_q, n_k)
-    sees, seen = visible.any(-1)[..., None], visible.any(-2)[..., None]
-    Q, K, V = xp.where(sees, Q, 0), xp.where(seen, K, 0), xp.where(seen, V, 0)
+    Q, K = xp.where(visible.any(-1)[..., None], Q, 0), xp.where(visible.any(-2)[..., None], K, 0)
 
     scores = Q @ K.swapaxes(-1, -2)  # (h, n_q, n_k)
     scaled = logits = scores * options.scale  # (h, n_q, n_k)
+    if options.score_mod is not None:
+        from headwise.core.expression.evaluator import modified_scores
+
+        logits = modified_scores(options.score_mod, logits, visible)
+        visible = visible & (logits != -np.inf)
     if options.softcap:
         logits = options.softcap * xp.tanh(logits / options.softcap)
     if options.bias is not None:
@@ -60,7 +64,8 @@ def attention(problem: Problem, dtype: Any = None) -> Steps:
         kept = dropout.kept(options.seed, options.dropout, sizes.scores, problem.origin)
         weights = weights * take(kept) * dropout.keep_scale(options.dropout)
 
-    out = xp.where(sees, weights @ V, 0)  # (h, n_q, d_v)
+    V = xp.where(visible.any(-2)[..., None], V, 0)
+    out = xp.where(visible.any(-1)[..., None], weights @ V, 0)  # (h, n_q, d_v)
     return Steps(scores, scaled, masked, weights, out, lse)
 
 

@@ -43,12 +43,13 @@ class Backend(Protocol):
         d_lse: Array | None,
         *,
         with_bias: bool = False,
-    ) -> tuple[Array, Array, Array, Array | None, Array]:
+    ) -> tuple[Any, ...]:
         """(dq, dk, dv, d_bias, delta), each in the inputs' dtype or the accumulation dtype.
 
         dk and dv are summed over each GQA group, but over no leading axis. d_bias can be summed to
         the bias's shape. delta, (..., heads, n_q), is out·d_out - d_lse, taking out·d_out as 0 in
-        a row whose stats are empty.
+        a row whose stats are empty. The gradients of the tensors that a `score_mod` has marked as
+        differentiated come before delta.
         """
 
     def weights(self, problem: Problem, rows: Array) -> Array:

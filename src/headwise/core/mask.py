@@ -62,7 +62,7 @@ class Mask:
         return " | ".join(" & ".join(map(_describe, term)) for term in self._rules)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mask, (self._rules,)
+        return Mask, (tuple(tuple(map(_picklable, term)) for term in self._rules),)
 
     def to_array(
         self, n_q: int, n_k: int, offset: Any = None, *, max_bytes: int = errors.DENSE_LIMIT
@@ -84,27 +84,32 @@ class Mask:
         return np.broadcast_to(spans.visible(terms, np.arange(n_k)), shape).copy()
 
     def _outline(self) -> tuple[Any, ...]:
-        return tuple(tuple((r.kind, r.numbers, len(r.arrays)) for r in t) for t in self._rules)
+        def outline(r: Rule) -> tuple[Any, ...]:
+            return r.kind, r.numbers, len(r.arrays), getattr(r.function, "text", r.function)
+
+        return tuple(tuple(map(outline, term)) for term in self._rules)
 
     def _arrays(self) -> list[Array]:
-        return [array for term in self._rules for rule in term for array in rule.arrays]
+        rules = [rule for term in self._rules for rule in term]
+        return [x for r in rules for x in (*r.arrays, *getattr(r.function, "captured", ()))]
 
     def _identity(self) -> Any:
         """A cache key that holds no array. None if the mask has a caller's, which may change."""
         identity: Any = self._rules
         for term in self._rules:
             for rule in term:
-                if rule.kind == "array":
+                if rule.kind in ("array", "custom"):
                     return None
                 if rule.arrays:
                     identity = vars(self).setdefault("_token", object())
         return identity
 
     def _snapshot(self) -> "Mask":
-        """With copies of the caller's NumPy arrays."""
+        """With copies of the caller's NumPy arrays, and with the values that functions capture."""
         if self._identity() is not None:
             return self
-        return self._with_arrays(arrays.snapshot)
+        rules = self._with_arrays(arrays.snapshot)._rules
+        return Mask(tuple(tuple(rule.traced() for rule in term) for term in rules))
 
     def _with_arrays(self, change: Callable[[Array], Array]) -> "Mask":
         return Mask(
@@ -134,7 +139,12 @@ _lower_numbers = lru_cache(maxsize=8)(spans.lower)
 def as_mask(mask: Mask | Array) -> Mask:
     if isinstance(mask, Mask):
         return mask
-    if mask is None or isinstance(mask, str) or callable(mask):
+    if callable(mask):
+        raise TypeError(
+            "mask must be a boolean array or a Mask such as masks.causal(), not a function; "
+            "for one of (b, h, q_idx, kv_idx), pass masks.custom(function)"
+        )
+    if mask is None or isinstance(mask, str):
         raise TypeError(
             f"mask must be a boolean array or a Mask such as masks.causal(), not {mask!r}"
         )
@@ -151,6 +161,11 @@ def _combined(rules: spans.Rules) -> Mask:
     return Mask(rules)
 
 
+def _picklable(rule: Rule) -> Rule:
+    """A lambda or a local function cannot be saved by name, so its graph is."""
+    return rule.traced() if "<" in getattr(rule.function, "__qualname__", "") else rule
+
+
 def _leading_axes(rule: Rule) -> tuple[int, ...]:
     """The axes that a rule puts before (n_q, n_k)."""
     if rule.kind == "array":
@@ -165,6 +180,8 @@ def _describe(rule: Rule) -> str:
     if rule.kind == "window":
         left, right = (None if reach == UNBOUNDED else reach for reach in rule.numbers)
         return "causal()" if (left, right) == (None, 0) else f"window({left}, {right})"
+    if rule.kind == "custom":
+        return f"custom({getattr(rule.function, '__name__', '<function>')})"
     if not rule.arrays:
         return f"{rule.kind}({rule.numbers[0]})"
     shown = [

@@ -71,6 +71,7 @@ class Options(NamedTuple):
     sinks: Annotated[Any, ScoreOption(_per_head, is_array=True, has_gradient=True)] = None
     dropout: Any = 0.0
     seed: Any = None
+    score_mod: Any = None  # the user's function, or a Traced
 
     @classmethod
     def among(cls, arguments: dict[str, Any]) -> "Options":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from headwise.core import spans
 from headwise.core.arrays import HOST, Array, Space, as_floats, dtype_name, is_tensor
+from headwise.core.expression import binding
 from headwise.core.mask import as_mask
 from headwise.core.options import Options, validate
 from headwise.core.sizes import Sizes, measure
@@ -61,6 +62,8 @@ class Problem(NamedTuple):
 
     def _map(self, change: Callable[[Array], Array]) -> "Problem":
         options = Options._make(change(x) if hasattr(x, "shape") else x for x in self.options)
+        if options.score_mod is not None:
+            options = options._replace(score_mod=options.score_mod.map(change))
         return self._replace(terms=tuple(term.map(change) for term in self.terms), options=options)
 
 
@@ -94,7 +97,12 @@ def build(q: Array, k: Array, v: Array, options: Options, space: Space = HOST) -
     sizes, frame, terms = lower_mask(q, k, v, options, space)
     if min(q.ndim, k.ndim, v.ndim) == 2:
         q, k, v = (x if x.ndim > 2 else x[None] for x in (q, k, v))
-    return Problem(sizes, q, k, v, terms, validate(options, frame, sizes.d_k))
+    checked = validate(options, frame, sizes.d_k)
+    if options.score_mod is not None:
+        traced = binding.score_mod(options.score_mod, q.dtype.itemsize)
+        bound = binding.bind("score_mod", traced, frame.scores, frame.positions(), space)
+        checked = checked._replace(score_mod=bound)
+    return Problem(sizes, q, k, v, terms, checked)
 
 
 def lower_mask(

@@ -4,7 +4,7 @@ A mask is a union of terms, and a term is an intersection of rules. Lowering set
 inclusive bounds here, so that a kernel knows only this:
 
     key j is visible to a query  <=>  in some term,
-        start <= j < stop,  every array is True there,  and every pair of ids is equal
+        start <= j < stop,  every array and function is True there,  and every pair of ids is equal
 
 Every array of a lowered term broadcasts against the scores, (..., heads, n_q, n_k).
 """
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from headwise.core.arrays import Array, Space, cast, dtype_name, is_integer, is_tensor, to_numpy
 from headwise.core.errors import ShapeError
+from headwise.core.expression import binding
+from headwise.core.expression.graph import Traced
 from headwise.core.sizes import MAX_TOKENS
 
 UNBOUNDED = 2**40  # farther than any key can be from any position
@@ -25,6 +27,12 @@ class Rule(NamedTuple):
     kind: str
     numbers: tuple[int, ...] = ()
     arrays: tuple[Array, ...] = ()
+    function: Any = None  # of masks.custom: the user's, or a Traced once its values must stay
+
+    def traced(self) -> "Rule":
+        if not callable(self.function):
+            return self
+        return Rule(self.kind, self.numbers, self.arrays, binding.mask(self.function))
 
 
 Rules = tuple[tuple[Rule, ...], ...]
@@ -35,10 +43,12 @@ class Term(NamedTuple):
     stop: Array  # likewise; stop <= start is an empty row
     arrays: tuple[Array, ...] = ()  # bool, never expanded
     ids: tuple[tuple[Array, Array], ...] = ()  # int32 ([batch, 1,] n_q, 1), ([batch, 1,] 1, n_k)
+    functions: tuple[Traced, ...] = ()
 
     def map(self, change: Callable[[Array], Array]) -> "Term":
         ids = tuple((change(queries), change(keys)) for queries, keys in self.ids)
-        return Term(change(self.start), change(self.stop), tuple(map(change, self.arrays)), ids)
+        arrays, functions = map(change, self.arrays), (f.map(change) for f in self.functions)
+        return Term(change(self.start), change(self.stop), tuple(arrays), ids, tuple(functions))
 
 
 class Frame(NamedTuple):
@@ -103,7 +113,7 @@ def place(scores: tuple[int, ...], offset: Any, space: Space) -> Frame:
 def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
     kinds = {rule.kind for term in rules for rule in term}
     unplaced = frame.n_q != frame.n_k and not offset_given
-    if unplaced and "lengths" in kinds and kinds & {"window", "documents"}:
+    if unplaced and "lengths" in kinds and kinds & {"window", "documents", "custom"}:
         raise ValueError(
             f"masks.lengths combined with a positional mask needs offset= when n_q ({frame.n_q}) "
             f"and n_k ({frame.n_k}) differ. The default aligns the last query with the last key, "
@@ -126,6 +136,10 @@ def visible(terms: Sequence[Term], keys: Array) -> Array:
             shown = shown & array
         for query_ids, key_ids in term.ids:
             shown = shown & (query_ids == key_ids)
+        for function in term.functions:
+            from headwise.core.expression import evaluator
+
+            shown = shown & evaluator.shown(function, keys)
         union = union | shown
     return union
 
@@ -167,6 +181,7 @@ def _intersect(parts: list[Term], frame: Frame) -> Term:
         cast(stop.clip(0, frame.n_k), xp.int32),
         tuple(array for part in parts for array in part.arrays),
         tuple(pair for part in parts for pair in part.ids),
+        tuple(function for part in parts for function in part.functions),
     )
 
 
@@ -307,6 +322,12 @@ def _array(rule: Rule, frame: Frame) -> Term:
     return Term(None, None, arrays=(fit_rank(frame.space.take("mask", array), frame.scores),))
 
 
+def _custom(rule: Rule, frame: Frame) -> Term:
+    traced = rule.traced().function
+    function = binding.bind("masks.custom", traced, frame.scores, frame.positions(), frame.space)
+    return Term(None, None, functions=(function,))
+
+
 # Each gives a term whose start or stop is None where the rule sets no bound.
 _LOWERINGS: dict[str, Callable[[Rule, Frame], Term]] = {
     "window": _window,
@@ -316,4 +337,5 @@ _LOWERINGS: dict[str, Callable[[Rule, Frame], Term]] = {
     "documents": _documents,
     "packed": _packed,
     "array": _array,
+    "custom": _custom,
 }

@@ -143,6 +143,8 @@ def _refuse_unsupported(q: Any, mask: Any, backend: str, unsupported: dict[str, 
             "attention across ranks takes no bias, which can hold n x n numbers; "
             "use alibi, or a mask from headwise.masks"
         )
+    if unsupported.pop("score_mod", None) is not None:
+        raise NotImplementedError("attention across ranks takes no score_mod; use alibi or softcap")
     if unsupported:
         raise TypeError(f"attention across ranks has no option {', '.join(unsupported)}")
     if backend == "reference":
@@ -151,6 +153,10 @@ def _refuse_unsupported(q: Any, mask: Any, backend: str, unsupported: dict[str, 
             "unshard the inputs and call headwise.attention"
         )
     for term in () if mask is None else as_mask(mask)._rules:
+        if any(rule.kind == "custom" for rule in term):
+            raise NotImplementedError(
+                "attention across ranks takes no masks.custom; use the other masks"
+            )
         for array in (rule.arrays[0] for rule in term if rule.kind == "array"):
             if array.ndim > 1 and min(array.shape[-2:]) > 1:
                 raise NotImplementedError(

@@ -9,6 +9,7 @@ from headwise import autograd, backends
 from headwise.core import spans
 from headwise.core.arrays import Array, as_int, is_tensor, library, like, to_numpy
 from headwise.core.errors import DENSE_LIMIT, ShapeError
+from headwise.core.expression.graph import Traced
 from headwise.core.mask import as_mask
 from headwise.core.options import Options
 from headwise.core.problem import Problem
@@ -44,7 +45,11 @@ class Capture:
         q, k, options = _copy(self.problem.q), _copy(self.problem.k), self.problem.options
         # The bias may be n x n, so it alone is shared.
         options = Options._make(map(_copy, options._replace(bias=None)))._replace(bias=options.bias)
-        return Capture(self.problem._replace(q=q, k=k, v=k, options=options))
+        terms = tuple(
+            term._replace(functions=tuple(map(_copy, term.functions)))
+            for term in self.problem.terms
+        )
+        return Capture(self.problem._replace(q=q, k=k, v=k, terms=terms, options=options))
 
     def head(self, head: int) -> "Capture":
         if not 0 <= as_int("head", head) < (heads := self.shape[1]):
@@ -89,4 +94,6 @@ class Capture:
 
 
 def _copy(x: Any) -> Any:
+    if isinstance(x, Traced):
+        return x._replace(captured=tuple(map(_copy, x.captured)))
     return x.detach().clone() if is_tensor(x) else x.copy() if isinstance(x, np.ndarray) else x

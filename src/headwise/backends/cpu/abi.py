@@ -10,7 +10,11 @@ from headwise.core.options import SCORE_OPTIONS
 from headwise.core.sizes import MAX_LEADING_AXES
 
 FLOAT32, FLOAT64, FLOAT16, BFLOAT16, BOOL, INTEGER = range(6)
-SPAN, ARRAY, IDS = range(3)
+SPAN, ARRAY, IDS, FUNCTION = range(4)
+
+# A custom mask's table has two bits for each block of queries and keys, 16 blocks to an int32.
+BLOCK_QUERIES, BLOCK_KEYS = 64, 32
+SHOWS, HIDES = 1, 2
 
 if TYPE_CHECKING:
     Axes: TypeAlias = Any
@@ -50,12 +54,41 @@ class Operand(Struct):
 
 
 @struct
+class Captured(Struct):
+    """A number or a tensor that a user's function reads."""
+
+    integer: int
+    real: float
+    address: int
+    sizes: Axes
+    steps: Axes
+    gradient: int  # the address of a contiguous float64 array for each job
+    gradient_step: int
+
+
+@struct
+class Closure(Struct):
+    """A user's function at one call. jit/expressions.py says how its routines are called."""
+
+    value: int  # the address of a routine
+    derivative: int  # and of the one that the backward or the jvp kernel needs
+    captured: int  # the address of a Captured for each slot
+    batch: int
+    first_entry: int  # these three are not 0 in a slice of a call
+    first_head: int
+    first_key: int
+    faults: int  # not 0 if an index was out of range, or a divisor 0, at a visible pair
+    fault: Axes  # the (b, h, q_idx, kv_idx) of one such pair
+
+
+@struct
 class MaskTest(Struct):
-    """A piece of the mask. Each term is a SPAN, followed by its ARRAY and IDS tests."""
+    """A piece of the mask. Each term is a SPAN, followed by its other tests."""
 
     kind: int
-    first: Operand  # the starts; the boolean array; the queries' ids
-    second: Operand  # the stops; the array's extents, if it was scanned; the keys' ids
+    first: Operand  # the starts; the boolean array; the queries' ids; the table of blocks
+    second: Operand  # the stops; the array's extents, if it was scanned; the keys' ids; the extents
+    closure: int  # the address of a FUNCTION's
 
 
 class ScoreOptions(Struct):
@@ -105,6 +138,9 @@ class Params(Struct):
     n_terms: int
     n_tests: int
     tests: int  # the address of that many MaskTests
+    n_functions: int  # among them
+    score_mod: int  # the address of its Closure, or 0
+    n_buffers: int  # the most that a function's routine needs
 
 
 @struct
@@ -141,6 +177,26 @@ class BackwardArgs(KernelArgs):
     dv: Operand
     d_bias: Operand
     delta: Operand
+    params: Params
+
+
+@struct
+class JvpArgs(KernelArgs):
+    stats: Operand
+    dq: Operand  # these four are tangents, and any may be absent
+    dk: Operand
+    dv: Operand
+    d_bias: Operand
+    sums: Operand
+    d_lse: Operand
+    params: Params
+
+
+@struct
+class FunctionScanArgs(KernelArgs):
+    closure: int
+    extents: Operand  # as those of ScanArgs
+    blocks: Operand
     params: Params
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import isa, packing, schedule, threads
+from headwise.backends.cpu import closures, isa, packing, schedule, threads
 from headwise.backends.cpu.abi import BackwardArgs
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import address, operand
@@ -22,7 +22,7 @@ def backward(
     d_lse: Array | None,
     *,
     with_bias: bool = False,
-) -> tuple[Array, Array, Array, Array | None, Array]:
+) -> tuple[Any, ...]:
     sizes, q, real = problem.sizes, problem.q, arrays.accumulation_dtype(problem.q)
     keys = (*sizes.lead, sizes.kv_heads, sizes.n_k)
     dq = arrays.empty_heads(q, (*sizes.rows, sizes.d_k), real)
@@ -32,9 +32,10 @@ def backward(
     delta = arrays.empty(q, (*sizes.rows, 1), real)
     if 0 in sizes.rows:
         dk[...], dv[...] = 0, 0
-        return dq, dk, dv, d_bias, delta[..., 0]
+        return dq, dk, dv, d_bias, *closures.Gradients(problem, 0).totals(), delta[..., 0]
     groups, alive = _job_groups(problem, d_bias), list[Any]()
     n_threads, width = threads.worth(2 * schedule.work(sizes)), isa.current()
+    groups, n_threads = closures.with_few_jobs(problem, groups, n_threads)
     plan = schedule.plan_backward(sizes, len(groups), width, dq.itemsize, n_threads)
     d_lse = None if d_lse is None else d_lse[..., None]
     given = {"out": out, "stats": stats, "d_out": d_out, "d_lse": d_lse}
@@ -44,10 +45,12 @@ def backward(
     args.params.block_rows, args.params.key_block = plan.block_rows, width.key_block
     args.groups, args.group_size = address(groups), groups.shape[1]
     args.n_jobs, args.parts = len(groups) * plan.parts, plan.parts
+    d_captured = closures.Gradients(problem, args.n_jobs)
+    d_captured.pack(args.params, alive)
     for index in range(plan.parts):
         args.next_job, args.round = 0, index
         threads.run(disk_cache.load("backward", q), args, n_threads)
-    return dq, dk, dv, d_bias, delta[..., 0]
+    return dq, dk, dv, d_bias, *d_captured.totals(), delta[..., 0]
 
 
 def _zero_bias_gradient(problem: Problem) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headwise.backends.cpu import isa, packing, schedule, threads
+from headwise.backends.cpu import closures, isa, packing, schedule, threads
 from headwise.backends.cpu.abi import ForwardArgs, Params
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import address, layout, operand
@@ -56,7 +56,9 @@ def forward(
     out = arrays.empty_heads(q, sizes.out, dtype)
     stats = arrays.empty(q, (*sizes.rows, 2), dtype) if with_stats else None
     if 0 not in sizes.rows:
-        plan(problem, out, stats, training=wide).run(q, problem.k, problem.v, out)
+        launch = plan(problem, out, stats, training=wide)
+        launch.run(q, problem.k, problem.v, out)
+        closures.check_score_mod(launch.args.params, problem)
     return out if wide else arrays.cast(out, q.dtype), stats
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import threads
+from headwise.backends.cpu import closures, custom_masks, threads
 from headwise.backends.cpu.abi import ARRAY, IDS, SPAN, DropoutParams, MaskTest, Params, ScanArgs
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import operand
@@ -46,6 +46,8 @@ def pack(params: Params, problem: Problem, alive: list[Any], chosen: Any = None)
         )
     if options.bias is not None:
         params.bias_extents = operand(_scan(options.bias, sizes.n_k, problem.q, alive))
+    if options.score_mod is not None:
+        closures.pack_score_mod(params, options.score_mod, problem.q, alive)
     pack_mask(params, problem.terms, problem.q, alive)
 
 
@@ -56,6 +58,7 @@ def pack_mask(params: Params, terms: tuple[Term, ...], q: Array, alive: list[Any
         for x in term.arrays:
             tests.append(MaskTest(ARRAY, operand(x), operand(_scan(x, params.n_k, q, alive))))
         tests += [MaskTest(IDS, operand(ours), operand(theirs)) for ours, theirs in term.ids]
+        tests += [custom_masks.pack(params, function, q, alive) for function in term.functions]
     packed = (MaskTest * len(tests))(*tests) if tests else _NO_MASK
     for term in terms:
         term.map(alive.append)

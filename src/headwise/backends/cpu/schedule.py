@@ -70,6 +70,13 @@ def plan_backward(sizes: Sizes, groups: int, isa: Isa, itemsize: int, threads: i
     return PartsPlan(_block_rows(rows, row_bytes, lanes, 4 * parts if parts > 1 else 1), parts)
 
 
+def plan_jvp(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> int:
+    """The rows of a job."""
+    batch_heads, rows = math.prod(sizes.lead) * sizes.kv_heads, sizes.group * sizes.n_q
+    wanted = _ceil(threads * _JOBS_PER_THREAD, batch_heads) if threads > 1 else 1
+    return _block_rows(rows, (2 * sizes.d_k + sizes.d_v) * itemsize, isa.lanes(itemsize), wanted)
+
+
 def plan_summary(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
     """A head's row blocks go round-robin into `parts`, each with its own sums over the rows."""
     rows, lanes = sizes.n_q, isa.lanes(itemsize)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import isa, packing, schedule, threads
+from headwise.backends.cpu import closures, isa, packing, schedule, threads
 from headwise.backends.cpu.abi import SummarizeArgs
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import operand
@@ -70,3 +70,4 @@ def _run(problem: Problem, request: Request, results: dict[str, np.ndarray]) -> 
     if request.targets is not None:
         args.targets, args.n_targets = operand(request.targets), request.targets.shape[-1]
     threads.run(disk_cache.load("summarize", problem.q), args, n_threads)
+    closures.check_score_mod(args.params, problem)

@@ -44,11 +44,15 @@ def build(spec: KernelSpec, target: Target) -> Any:
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration and value.name != ENTRY:
                 value.linkage = "internal"
-        tuning = binding.create_pipeline_tuning_options(speed_level=2)
-        tuning.loop_vectorization = tuning.slp_vectorization = False
-        builder = binding.create_pass_builder(machine, tuning)
-        builder.getModulePassManager().run(module, builder)
+        optimise(module, machine)
     return module
+
+
+def optimise(module: Any, machine: Any) -> None:
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    builder = binding.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
 
 
 def _link_with_callees(module: Any, library: Any, linked: set[Any]) -> None:

@@ -76,16 +76,23 @@ def sources() -> set[Path]:
 
 
 def _object_code(spec: KernelSpec) -> bytes:
-    label = f"{spec.name}-{spec.dtype}-{spec.isa.name}"
+    def build() -> bytes:
+        _announce_compiling()
+        from . import compiler
+
+        return compiler.compile_object(spec, isa.target())
+
+    return cached(f"{spec.name}-{spec.dtype}-{spec.isa.name}", build)
+
+
+def cached(label: str, build: Callable[[], bytes]) -> bytes:
+    """The object code that is kept under this label, which is built if there is none."""
     path = folder() / f"{label}-{_fingerprint()}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_CHECKSUM_BYTES] == _checksum(path, stored[_CHECKSUM_BYTES:]):
             return stored[_CHECKSUM_BYTES:]
-    _announce_compiling()
-    from . import compiler
-
-    code = compiler.compile_object(spec, isa.target())
+    code = build()
     try:
         _write_atomically(path, _checksum(path, code) + code)
     except OSError as error:

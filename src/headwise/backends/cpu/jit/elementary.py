@@ -46,26 +46,26 @@ def _split(b: Any, vec: VecType, x: Any, terms: int) -> tuple[Any, Any, Any, Any
 @primitive
 def exp(_: Any, vec: VecType) -> Any:
     """For x <= 0. NaN stays NaN."""
+    return vec, lambda _, b, x: emit_exp(b, vec, x)
 
-    def emit(_: Any, b: Any, x: Any) -> Any:
-        power, f, slope, tiny = _split(b, vec, x, _EXP_TERMS[vec.element.bitwidth])
-        result = b.fmul(emit_fma(b, slope, f, _constant(vec, 1)), power)
-        return b.select(tiny, _constant(vec, 0), result)
 
-    return vec, emit
+def emit_exp(b: Any, vec: VecType, x: Any) -> Any:
+    power, f, slope, tiny = _split(b, vec, x, _EXP_TERMS[vec.element.bitwidth])
+    result = b.fmul(emit_fma(b, slope, f, _constant(vec, 1)), power)
+    return b.select(tiny, _constant(vec, 0), result)
 
 
 @primitive
 def tanh(_: Any, vec: VecType) -> Any:
+    return vec, lambda _, b, x: emit_tanh(b, vec, x)
+
+
+def emit_tanh(b: Any, vec: VecType, x: Any) -> Any:
     """-m / (2 + m) for m = exp(-2|x|) - 1, which keeps its relative accuracy near 0."""
-
-    def emit(_: Any, b: Any, x: Any) -> Any:
-        size = call_llvm(b, f"llvm.fabs.{suffix(x)}", x.type, x)
-        terms = _EXP_TERMS[vec.element.bitwidth] + 1
-        power, f, slope, tiny = _split(b, vec, b.fmul(size, _constant(vec, -2)), terms)
-        m = emit_fma(b, b.fmul(slope, f), power, b.fsub(power, _constant(vec, 1)))
-        m = b.select(tiny, _constant(vec, -1), m)
-        ratio = b.fdiv(m, b.fadd(m, _constant(vec, 2)))
-        return call_llvm(b, f"llvm.copysign.{suffix(x)}", x.type, ratio, x)
-
-    return vec, emit
+    size = call_llvm(b, f"llvm.fabs.{suffix(x)}", x.type, x)
+    terms = _EXP_TERMS[vec.element.bitwidth] + 1
+    power, f, slope, tiny = _split(b, vec, b.fmul(size, _constant(vec, -2)), terms)
+    m = emit_fma(b, b.fmul(slope, f), power, b.fsub(power, _constant(vec, 1)))
+    m = b.select(tiny, _constant(vec, -1), m)
+    ratio = b.fdiv(m, b.fadd(m, _constant(vec, 2)))
+    return call_llvm(b, f"llvm.copysign.{suffix(x)}", x.type, ratio, x)

@@ -129,12 +129,12 @@ def _load(builder: Any, pointer: PointerType, address: Any) -> Any:
     else:
         bits = builder.shl(builder.zext(read(ir.IntType(16)), of(I32)), constant(I32, 16))
         if pointer.stored == "float16":
-            bits = _widen_float16(builder, bits, of(f32), constant)
+            bits = widen_float16(builder, bits, of(f32), constant)
         single = builder.bitcast(bits, of(f32))
     return single if real == f32 else builder.fpext(single, of(real))
 
 
-def _widen_float16(builder: Any, high_bits: Any, floats: Any, constant: Any) -> Any:
+def widen_float16(builder: Any, high_bits: Any, floats: Any, constant: Any) -> Any:
     """Move the fields to float32's places, then let a product correct the exponent's bias."""
     bits = builder.and_(builder.ashr(high_bits, constant(I32, 3)), constant(I32, ~0x70000000))
     scaled = builder.fmul(builder.bitcast(bits, floats), constant(ir.FloatType(), 2.0**112))
@@ -253,6 +253,19 @@ def prefetch(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, address: Any) -> Any:
         hints = I32(0), I32(2), I32(1)  # for reading; into the L2 cache; data
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), as_bytes(builder, address), *hints)
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+@primitive
+def call_address(_: Any, address: Any, words: Any) -> Any:
+    """Call the C function at an address with a tuple of integers."""
+
+    def emit(context: Any, builder: Any, address: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(words))
+        function = builder.inttoptr(address, kind.as_pointer())
+        builder.call(function, cgutils.unpack_tuple(builder, values))
         return context.get_dummy_value()
 
     return types.none, emit

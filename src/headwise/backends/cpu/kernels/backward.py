@@ -16,6 +16,7 @@ from ..jit.pointers import Rows, Scalars, at, full
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import fma, where
 from .dropout import write_dropout_mask
+from .functions import differentiate_score_mod
 from .gemm import gemm, gemm_transposed
 from .jobs import worker
 from .mask import visible_keys
@@ -230,6 +231,7 @@ def _run_block(args: BackwardArgs, work: Workspace, n_tiles: int, first: int, co
             )
         for j in range(n if params.options.softcap else 0):
             d_scores[j] = where(d_scores[j] == 0, 0, d_scores[j] * d_softcap[j])
+        differentiate_score_mod(params, work, tile, key, n, d_scores)
         keys = finite_keys + skip * key_pitch
         gemm_transposed(
             dq, work.rescale, keys, key_pitch, d_k, n, d_scores, tile.size, work.prefetches
@@ -286,6 +288,7 @@ def _zero_keys(
 def _run_job(args: BackwardArgs, work: Workspace, job: int) -> None:
     params = args.params
     group, part = divmod(job, args.parts)
+    work.job = job
     for member in range(args.group_size):
         batch_head = at(work.rescale.scalars.int64, args.groups)[group * args.group_size + member]
         if not args.round:

@@ -7,11 +7,12 @@ and the first holds each lane's id if it is IDS.
 from math import inf
 from typing import Any
 
-from ..abi import ARRAY, IDS, SPAN, MaskTest, Operand, Params
+from ..abi import FUNCTION, HIDES, IDS, SHOWS, SPAN, MaskTest, Operand, Params
 from ..jit.pointers import Rows, at, full
 from ..jit.routines import inlined, routine
 from ..jit.simd import Vec, maximum, where
 from ..jit.structs import struct_at
+from .functions import block_flags, closure_at, run_function
 from .operands import fill, locate
 from .tiles import Tile, Workspace, gather, key_range_at, lane_offset
 
@@ -83,7 +84,7 @@ def load_mask(params: Params, tile: Tile) -> None:
             if test.first.address:
                 _read_integers(params, tile, bounds, test.first)
                 _read_integers(params, tile, bounds + 1, test.second)
-        elif test.kind == ARRAY:
+        elif test.kind != IDS:
             elementwise = not _narrow(params, tile, tile.bounds.int32 + 2 * term, test.second)
         else:
             _read_integers(params, tile, bounds, test.first)
@@ -117,6 +118,25 @@ def covers(params: Params, tile: Tile, key: int, n: int) -> bool:
 
 
 @routine
+def mask_flags(params: Params, tile: Tile, key: int, n: int) -> int:
+    """Whether the mask perhaps SHOWS, and perhaps HIDES, any of these keys, by its tables."""
+    flags, term = HIDES, 0
+    for index in range(params.n_tests):
+        test, keys = mask_test(params, index), key_range(tile, index)
+        own = SHOWS | HIDES if keys.elementwise else SHOWS
+        if test.kind == SPAN:
+            term = SHOWS
+            own = SHOWS if keys.start < key + n and key < keys.stop else 0
+            own |= 0 if keys.full_start <= key and key + n <= keys.full_stop else HIDES
+        elif test.kind == FUNCTION and keys.elementwise:
+            own = block_flags(params, tile, test.first, key, n)
+        term = (term & own & SHOWS) | ((term | own) & HIDES)
+        if index + 1 == params.n_tests or (test + 1).kind == SPAN:
+            flags = ((flags | term) & SHOWS) | (flags & term & HIDES)
+    return flags
+
+
+@routine
 def write_mask(params: Params, work: Workspace, tile: Tile, key: int, n: int) -> None:
     """work.union[j] becomes 0 where a lane sees key + j, and -inf elsewhere."""
     union, term, shown = work.union, work.term, full(work.term, 0)
@@ -131,6 +151,10 @@ def write_mask(params: Params, work: Workspace, tile: Tile, key: int, n: int) ->
             for j in range(n):
                 key_id = at(term.scalars.int32, ids + (key + j) * step)[0]
                 term[j] = where(tile.bounds.int32[2 * index] == key_id, term[j], -inf)
+        elif test.kind == FUNCTION:
+            if key_range(tile, index).elementwise:
+                closure = closure_at(term, test.closure)
+                run_function(params, work, tile, closure, closure.value, key, n, term)
         elif key_range(tile, index).elementwise:
             gather(params, work, tile, work.temp, test.first, key, n)
             for j in range(n):

@@ -6,14 +6,16 @@ the tile is EMPTY, and calls `finish_scores`. A hidden key then has a score of e
 
 from math import inf
 
-from ..abi import Params
+from ..abi import SHOWS, Params
 from ..jit.elementary import tanh
 from ..jit.pointers import Rows, at, full
 from ..jit.routines import routine
 from ..jit.simd import Vec, absolute, any_lane, fma, where
 from . import mask
 from .dropout import seed_lanes
+from .functions import closure_at, run_function
 from .gemm import gemm
+from .operands import fill
 from .tiles import Tile, Workspace, gather, place_tile, tile_at
 
 EMPTY = 0  # no lane sees any of the keys
@@ -73,7 +75,14 @@ def prepare_scores(params: Params, work: Workspace, tile: Tile, key: int, n: int
     if not n:
         return EMPTY
     covered = mask.covers(params, tile, key, n)
-    if not tile.biased:
+    if params.n_functions:
+        flags = mask.mask_flags(params, tile, key, n)
+        if not flags & SHOWS:
+            return EMPTY
+        covered = flags == SHOWS
+    if params.score_mod:  # it reads which pairs are visible, and may hide more
+        fill(work.additive, n, 0.0)
+    elif not tile.biased:
         if covered:
             return FULL
         if not mask.key_range(tile, 0).elementwise and params.n_terms == 1:
@@ -95,8 +104,11 @@ def prepare_scores(params: Params, work: Workspace, tile: Tile, key: int, n: int
 def finish_scores(
     params: Params, work: Workspace, tile: Tile, key: int, n: int, kind: int, d_softcap: Rows
 ) -> None:
-    """Softcap, ALiBi, bias and mask. `d_softcap`, unless null, gets softcap's derivative."""
+    """score_mod, softcap, ALiBi, bias and mask. `d_softcap`, unless null, gets its derivative."""
     scores = work.scores
+    if params.score_mod:
+        closure = closure_at(scores, params.score_mod)
+        run_function(params, work, tile, closure, closure.value, key, n, scores)
     if params.options.softcap:
         cap = full(scores, params.options.softcap)
         for j in range(n):

@@ -70,6 +70,8 @@ class Workspace(Struct):
     values: RowsField
     cleaned: RowsField  # room for either, with non-finite values zeroed
     extra: RowsField  # for the kernel's own use
+    buffers: int  # for the routine of a user's function
+    job: int  # in backward, whose gradients of captured tensors it adds to
     prefetches: PrefetchQueue
 
 
@@ -107,11 +109,13 @@ def allocate_workspace(params: Params, tile_rows: int, extra_rows: int) -> Any:
     n_rows = 5 * block + _SLACK + pitch + padded(extra_rows)
     packed_bytes = block * (key_pitch + value_pitch + max(key_pitch, value_pitch)) * size
     front = round_up(_WORKSPACE_BYTES, CACHE_LINE) + n_tiles * tile_bytes
-    memory = malloc(CACHE_LINE + front + n_rows * rows.row_bytes + packed_bytes + 8 * CAPACITY)
+    fixed_bytes = front + n_rows * rows.row_bytes + packed_bytes + 8 * CAPACITY
+    memory = malloc(2 * CACHE_LINE + fixed_bytes + params.n_buffers * block * rows.lanes * 8)
     work = _workspace_at(rows, round_up(memory, CACHE_LINE))
     if not memory:
         return work
     work.memory, work.tile_bytes = memory, tile_bytes
+    work.buffers = round_up(work.address + fixed_bytes, CACHE_LINE)
     work.pitch, work.key_pitch, work.value_pitch = pitch, key_pitch, value_pitch
     work.tiles = work.address + round_up(_WORKSPACE_BYTES, CACHE_LINE)
     work.scores = at(rows, work.address + front)

@@ -1,0 +1,87 @@
+"""Forward mode: the CPU's fused kernel as torch.ops.headwise.attention_jvp, or else in blocks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwise import backends
+from headwise.autograd import batching, gradients, higher, schema
+from headwise.autograd.higher import Derivative
+from headwise.autograd.schema import OpArgs
+from headwise.backends import cpu
+from headwise.core import arrays, spans
+
+_N_OWN = 8  # arguments before those of the call
+_SCHEMA = (
+    "Tensor out, Tensor stats, Tensor? dq, Tensor? dk, Tensor? dv, Tensor? d_bias, "
+    "Tensor? d_sinks, Tensor?[] d_captured, " + schema.SCHEMA.replace("Tensor[]", "Tensor?[]")
+)
+
+
+def jvp(out: Tensor, stats: Tensor, flat: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """The tangents of out and lse, from those of a call's spread arguments."""
+    call = Derivative.attention(flat)
+    if not gradients.keeps_wide_output(flat[0], schema.gather(flat).backend):
+        return higher.push_forward(call, flat, tangents)
+    by = call.chosen(tangents)
+    return _Tangents.apply(out.detach(), stats, call.jvp(by), *flat, *[tangents[i] for i in by])
+
+
+@torch.library.custom_op(
+    "headwise::attention_jvp", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor)"
+)
+def _jvp_op(*arguments: Any) -> tuple[Tensor, Tensor]:
+    out, stats, *given, d_sinks, d_captured = arguments[:_N_OWN]
+    q, k, v, options, backend = schema.unflatten(OpArgs(*arguments[_N_OWN:]))
+    call = backends.prepare(backend, q, k, v, options)[1]
+    scores = call.sizes.scores
+    given = [x if x is None else spans.fit_rank(gradients.readable("a tangent", x), scores) for x in given]
+    captured = {slot: x for slot, x in enumerate(d_captured) if x is not None}
+    d_out, d_lse = cpu.jvp(call, stats.contiguous(), given, captured)
+    if d_sinks is not None:
+        rows = spans.fit_rank(d_sinks[..., None, None], scores)[..., 0]
+        d_lse += gradients.sink_weights(call.options.sinks, stats) * rows
+    return d_out.addcmul_(d_lse[..., None], out, value=-1), d_lse
+
+
+@_jvp_op.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
+    out, q = arguments[0], arguments[_N_OWN]
+    d_out = arrays.empty_heads(q if q.ndim > 2 else q[None], out.shape, out.dtype)
+    return d_out, out.new_empty(out.shape[:-1])
+
+
+@_jvp_op.register_vmap
+def _(info: Any, axes: Any, *arguments: Any) -> batching.Results:
+    return batching.one_by_one(_jvp_op, info.batch_size, axes, arguments)
+
+
+class _Tangents(torch.autograd.Function):
+    """The op, with derivatives of its own. It takes out, stats, a jvp and the jvp's operands."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+        out, stats, derivative, *operands = arguments
+        flat = operands[: len(derivative.of.operands)]
+        tangents = dict(zip(derivative.by, operands[len(flat) :], strict=True))
+        captured = [tangents.get(place) for place in schema.captured_places(flat)]
+        return _jvp_op(out, stats, *map(tangents.get, range(5)), captured, *schema.gather(flat))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        higher.save(ctx, inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        _, _, derivative, *operands = higher.saved(ctx)
+        grads = higher.pull_back(derivative, operands, ctx.needs_input_grad[3:], upstream)
+        return None, None, None, *grads
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Sequence[Tensor]:
+        _, _, derivative, *operands = higher.saved(ctx)
+        return higher.push_forward(derivative, operands, tangents[3:])

@@ -1,0 +1,12 @@
+"""A user's `score_mod` or mask function as a small expression graph.
+
+graph.py         the nodes, their text, and `Traced`: a graph with the values that it captured
+symbols.py       the stand-ins that the function is called with
+operations.py    torch's operations in terms of the graph's primitives
+tracer.py        from a Python function to a `Traced`
+binding.py       a `Traced` checked against one call, and given its indices
+evaluator.py     a graph in torch operations, on dense indices
+derivatives.py   the graphs of its derivatives
+
+Only graph.py and binding.py can be imported without torch.
+"""
