@@ -18,7 +18,17 @@ from headwise.core import arrays, errors
 from headwise.core.mask import Mask
 from headwise.core.spans import UNBOUNDED, Rule
 
-__all__ = ["Mask", "causal", "custom", "documents", "lengths", "packed", "padding", "prefix", "window"]
+__all__ = [
+    "Mask",
+    "causal",
+    "custom",
+    "documents",
+    "lengths",
+    "packed",
+    "padding",
+    "prefix",
+    "window",
+]
 
 
 def causal() -> Mask:

@@ -17,7 +17,6 @@ from headwise.core.options import Options
 
 reference = partial(attention, backend="reference")
 CAUSAL = masks.causal()
-REFUSED = "no second derivative and no forward mode"
 
 
 @pytest.fixture(autouse=True)
@@ -268,23 +267,39 @@ HIGHER = {
     "jvp": lambda f, x: func.jvp(f, (x,), (x,)),
     "jacfwd": lambda f, x: func.jacfwd(f)(x),
     "hessian": lambda f, x: func.hessian(f)(x),
+    "jacfwd twice": lambda f, x: func.jacfwd(func.jacfwd(f))(x),
+    "jacrev of jacfwd": lambda f, x: func.jacrev(func.jacfwd(f))(x),
+    "third": lambda f, x: func.jvp(func.grad(lambda x: func.jvp(f, (x,), (x,))[1]), (x,), (x,)),
+    "vectorized hessian": lambda f, x: torch.autograd.functional.hessian(f, x, vectorize=True),
+    "hvp": lambda f, x: torch.autograd.functional.hvp(f, x, x),
     "jvp by two vjps": lambda f, x: torch.autograd.functional.jvp(f, x, x),
 }
 
 
+def waves(run, x):
+    return run(x, x, x).sin().sum() + x.sin().sum()
+
+
 @pytest.mark.parametrize("name", HIGHER)
-def test_second_derivatives_and_forward_mode_raise(name):
-    with pytest.raises(NotImplementedError, match=REFUSED):
-        HIGHER[name](lambda x: attention(x, x, x).sum() + x.sin().sum(), doubles(3, 2))
+def test_second_derivatives_and_forward_mode(name):
+    x = doubles(3, 2)
+    assert_close(*(HIGHER[name](partial(waves, run), x) for run in (attention, reference)))
 
 
-@pytest.mark.parametrize("name", ["grad of grad", "jvp", "dual, detached"])
+@pytest.mark.parametrize("name", ["jvp", "dual, detached"])
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_they_raise_when_compiled_too(name, backend):
+def test_forward_mode_compiles(name, backend):
     torch.compiler.reset()
     compiled = torch.compile(HIGHER[name], fullgraph=True, backend=backend)
-    with pytest.raises(RuntimeError, match=REFUSED):
-        compiled(lambda x: attention(x, x, x).sum() + x.sin().sum(), doubles(3, 2).detach())
+    x = doubles(3, 2).detach()
+    assert_close(compiled(partial(waves, attention), x), HIGHER[name](partial(waves, reference), x))
+
+
+def test_a_compiled_second_derivative_is_refused():
+    torch.compiler.reset()
+    compiled = torch.compile(HIGHER["grad of grad"], fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="cannot be compiled"):
+        compiled(partial(waves, attention), doubles(3, 2).detach())
 
 
 def test_the_reference_has_both():
@@ -405,7 +420,7 @@ def test_an_exported_program_runs_and_trains(strict):
     )
     x = doubles(2, 9, 4)
     assert_alike(program.module()(x), Attending()(x), x)
-    with pytest.raises(NotImplementedError, match=REFUSED):
+    with pytest.raises(NotImplementedError, match="has no forward mode"):
         func.jvp(program.module(), (x.detach(),), (x.detach(),))
 
 

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from headwise.autograd import eager, ops, schema
 from headwise.autograd.gradients import readable
 from headwise.core import arrays, problem, tracing
+from headwise.core.expression import binding
 from headwise.core.mask import Mask
 from headwise.core.options import SCORE_OPTIONS, Options
 
@@ -40,7 +41,7 @@ def is_direct(q: Tensor, k: Any, v: Any, options: Options) -> bool:
 
 
 def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor, Tensor, Options]:
-    """Apply autocast, check dtypes and devices, and draw dropout's seed from torch's generator."""
+    """Apply autocast, check dtypes and devices, draw dropout's seed, and trace the score_mod."""
     on_cpu = q.is_cpu
     device = "cpu" if on_cpu else q.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
@@ -56,6 +57,8 @@ def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor
         q, k, v = problem.check_inputs(q=q, k=k, v=v)
     if options.dropout and options.seed is None:
         options = options._replace(seed=draw_seed())
+    if options.score_mod is not None:
+        options = options._replace(score_mod=binding.score_mod(options.score_mod, q.element_size()))
     for name in _WITHOUT_GRADIENT:
         if (x := getattr(options, name)) is not None and isinstance(x, Tensor):
             _refuse_derivative(name, x)
@@ -69,7 +72,7 @@ def draw_seed() -> Tensor:
 
 def is_tracked(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     """Whether torch must see the call. If not, it goes straight to the kernel, which is cheaper."""
-    inputs = q, k, v, options.bias, options.sinks
+    inputs = q, k, v, options.bias, options.sinks, *eager.captured(options)
     return ops.are_needed(*inputs) or tracing.needs_grad(*inputs)
 
 
@@ -83,7 +86,7 @@ def attention(
         options = Options._make(map(arrays.snapshot, options))
         if isinstance(mask, Mask):
             options = options._replace(mask=mask._snapshot())
-    if not ops.are_needed(q, k, v, options.bias, options.sinks):
+    if not ops.are_needed(q, k, v, options.bias, options.sinks, *eager.captured(options)):
         out, lse = eager.attention(q, k, v, options, backend)
     elif not tracing.is_transforming():
         out, lse, _ = ops.forward_op(*schema.flatten(q, k, v, options, backend))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise.autograd.schema import OpArgs
+from headwise.autograd.schema import OpArgs, differentiated, n_captured
 from headwise.core.options import SCORE_OPTIONS
 from headwise.core.sizes import MAX_LEADING_AXES, Sizes, measure
 
@@ -16,15 +16,16 @@ Results = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 def forward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> Results:
     call, mapped = OpArgs(*arguments), OpArgs(*axes)
     if not _can_fold(call, mapped):
-        return _one_by_one(op, info.batch_size, axes, arguments)
+        return one_by_one(op, info.batch_size, axes, arguments)
     folded, padding = _fold(call, mapped, info.batch_size, with_bias=False)
     return tuple(x.flatten(0, padding) for x in op(*folded)), (0, 0, 0)
 
 
 def backward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> Results:
     call, mapped, size = OpArgs(*arguments[5:]), OpArgs(*axes[5:]), info.batch_size
-    if call.sinks is not None or not _can_fold(call, mapped):  # sinks take no further axis
-        return _one_by_one(op, size, axes, arguments)
+    summed = call.sinks is not None or differentiated(call)  # these take no further axis
+    if summed or not _can_fold(call, mapped):
+        return one_by_one(op, size, axes, arguments)
     with_bias = arguments[4]
     folded, padding = _fold(call, mapped, size, with_bias)
     out, stats, d_out, d_lse = (
@@ -36,7 +37,7 @@ def backward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any)
     n_mapped = 4 if with_bias else 3
     for i in range(n_mapped):
         grads[i] = grads[i].reshape(size, *_own_shape(call[i], axes[5 + i]))
-    return tuple(grads), (*[0] * n_mapped, *[None] * (5 - n_mapped))
+    return tuple(grads), (*[0] * n_mapped, *[None] * (6 - n_mapped))
 
 
 def _can_fold(call: OpArgs, mapped: Any) -> bool:
@@ -48,7 +49,7 @@ def _can_fold(call: OpArgs, mapped: Any) -> bool:
     if call.dropout or any(axis is not None for axis in shared):
         return False
     rank = len(_sizes(call, mapped).scores)
-    ranks = [x.ndim for x in call.tensors]
+    ranks = [x.ndim for x in call.tensors[: len(call.tensors) - n_captured(call.score_mod)]]
     if call.bias is not None and len(_own_shape(call.bias, mapped.bias)) > rank:
         return False
     return rank < 3 + MAX_LEADING_AXES and all(n != 3 and n <= rank for n in ranks)
@@ -79,7 +80,7 @@ def _in_front(x: Any, axis: int | None, size: int, rank: int) -> Tensor:
     return x[(slice(None), *[None] * (rank + 1 - x.ndim))]
 
 
-def _one_by_one(op: Callable[..., Any], size: int, axes: Any, arguments: Sequence[Any]) -> Results:
+def one_by_one(op: Callable[..., Any], size: int, axes: Any, arguments: Sequence[Any]) -> Results:
     """Right for any mapped argument: masks, offsets and seeds too."""
 
     def pick(argument: Any, axis: Any, index: int) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from headwise.autograd import gradients, ops
+from headwise.core.expression.graph import Traced
 from headwise.core.mask import Mask
 from headwise.core.options import Options
 
@@ -15,17 +16,27 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     # NumPy arrays and lists stay among the options, where autograd need not see them.
     bias, sinks = (x if isinstance(x, Tensor) else None for x in (options.bias, options.sinks))
-    return _Attention.apply(q, k, v, bias, sinks, options, backend)
+    return _Attention.apply(q, k, v, bias, sinks, options, backend, *captured(options))
+
+
+def captured(options: Options) -> tuple[Any, ...]:
+    """The tensors and numbers of a traced score_mod."""
+    return () if options.score_mod is None else options.score_mod.captured
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor]:
-        q, k, v, _bias, _sinks, options, backend = call
+        q, k, v, _bias, _sinks, options, backend, *slots = call
         out, lse, stats = gradients.forward(q, k, v, options, backend)
         # Tensors are held only as saved ones, which checkpointing can drop and autograd can watch.
         held = {name: x for name, x in options._asdict().items() if isinstance(x, Tensor)}
-        ctx.save_for_backward(out, stats, q, k, v, *held.values(), *_callers_tensors(options.mask))
+        tensors = [x if isinstance(x, Tensor) else None for x in slots]
+        watched = _callers_tensors(options.mask)
+        ctx.save_for_backward(out, stats, q, k, v, *held.values(), *tensors, *watched)
+        if slots:
+            numbers = tuple(None if isinstance(x, Tensor) else x for x in slots)
+            options = options._replace(score_mod=options.score_mod._replace(captured=numbers))
         ctx.options, ctx.held = options._replace(**dict.fromkeys(held)), list(held)
         ctx.backend = backend
         ctx.set_materialize_grads(False)
@@ -35,11 +46,17 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         out, stats, q, k, v, *held = ctx.saved_tensors
         options = ctx.options._replace(**dict(zip(ctx.held, held, strict=False)))
+        slots = [slot for slot, need in enumerate(ctx.needs_input_grad[7:]) if need]
+        if (function := options.score_mod) is not None:
+            pairs = zip(function.captured, held[len(ctx.held) :], strict=False)
+            values = tuple(tensor if number is None else number for number, tensor in pairs)
+            options = options._replace(score_mod=Traced(function.text, values, tuple(slots)))
         d_out = torch.zeros_like(out) if d_out is None else gradients.readable("d_out", d_out)
         d_lse = None if d_lse is None else gradients.readable("d_lse", d_lse)
         upstream = out, stats, d_out, d_lse, ctx.needs_input_grad[3]
         run = ops.backward if _is_watched(d_out, d_lse) else gradients.backward
-        return ops.wanted(ctx, run(*upstream, q, k, v, options, ctx.backend))
+        grads = run(*upstream, q, k, v, options, ctx.backend)
+        return ops.wanted(ctx.needs_input_grad, grads, range(7, len(ctx.needs_input_grad)))
 
 
 def _is_watched(d_out: Tensor, d_lse: Tensor | None) -> bool:
@@ -54,5 +71,7 @@ def _callers_tensors(mask: Any) -> list[Tensor]:
     """Those that a mask holds without a copy. Saved, they raise if they change before backward."""
     if not isinstance(mask, Mask):
         return []
-    given = [rule.arrays[0] for term in mask._rules for rule in term if rule.kind == "array"]
+    rules = [rule for term in mask._rules for rule in term]
+    given = [rule.arrays[0] for rule in rules if rule.kind == "array"]
+    given += [x for rule in rules if rule.kind == "custom" for x in rule.function.captured]
     return [array for array in given if isinstance(array, Tensor)]

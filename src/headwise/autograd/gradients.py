@@ -43,18 +43,26 @@ def backward(
     options: Options,
     backend: str,
 ) -> list[Any]:
-    """The gradients of q, k, v, bias and sinks, each like its input, or None."""
+    """Those of q, k, v, bias, sinks and the differentiated slots, each like its input, or None."""
     kernels, call = backends.prepare(backend, q, k, v, options)
     *grads, delta = kernels.backward(call, out, stats, d_out, d_lse, with_bias=with_bias)
     with_sinks = isinstance(options.sinks, Tensor)
-    grads.append(sink_gradient(call.options.sinks, stats, delta) if with_sinks else None)
-    return list(map(_summed_to, grads, (q, k, v, options.bias, options.sinks)))
+    grads.insert(4, sink_gradient(call.options.sinks, stats, delta) if with_sinks else None)
+    inputs = [q, k, v, options.bias, options.sinks]
+    if (function := options.score_mod) is not None:
+        inputs += [function.captured[slot] for slot in function.differentiated]
+    return list(map(_summed_to, grads, inputs))
+
+
+def sink_weights(sinks: Any, stats: Tensor) -> Tensor:
+    """(..., heads, n_q), for `sinks` as a Problem holds them."""
+    weight = torch.exp(sinks[..., 0] - stats[..., 0] - stats[..., 1])
+    return torch.where(sinks[..., 0] == -torch.inf, 0, weight)
 
 
 def sink_gradient(sinks: Any, stats: Tensor, delta: Tensor) -> Tensor:
     """A sink is a key whose value is 0. Gives (..., heads) for `sinks` as a Problem holds them."""
-    weight = torch.exp(sinks[..., 0] - stats[..., 0] - stats[..., 1])
-    return -torch.where(sinks[..., 0] == -torch.inf, 0, weight * delta).sum(-1)
+    return -torch.where(sinks[..., 0] == -torch.inf, 0, sink_weights(sinks, stats) * delta).sum(-1)
 
 
 def _summed_to(gradient: Tensor | None, x: Tensor) -> Tensor | None:

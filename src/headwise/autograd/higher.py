@@ -194,7 +194,9 @@ def _plain_autograd(q: Tensor) -> Iterator[None]:
     """Without the caller's autocast, and the hooks with which checkpointing drops saved tensors."""
     with ExitStack() as stack, torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
         if torch._C._autograd._saved_tensors_hooks_is_enabled():
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+            )
         yield
 
 

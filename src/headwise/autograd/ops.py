@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from headwise.autograd import batching, gradients
+from headwise.autograd import batching, gradients, higher, schema, tangents
+from headwise.autograd.higher import Derivative
 from headwise.autograd.schema import SCHEMA, OpArgs, flatten, gather, spread, unflatten
 from headwise.core import arrays, sizes, tracing
 
@@ -31,11 +32,16 @@ def backward(*arguments: Any) -> Sequence[Tensor]:
     return _backward(arguments[:5], spread(flatten(*arguments[5:])))
 
 
-def wanted(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
-    """The gradients that autograd asks for, and None for every other input."""
-    needs = ctx.needs_input_grad
-    chosen = [grad if need else None for grad, need in zip(grads, needs, strict=False)]
-    return *chosen, *[None] * (len(needs) - len(chosen))
+def wanted(needs: Sequence[bool], grads: Sequence[Any], captured: range) -> tuple[Any, ...]:
+    """The gradients that autograd asks for, and None for every other input.
+
+    `captured` says which inputs are the score_mod's slots.
+    """
+    places = [*range(5), *[place for place in captured if needs[place]]]
+    chosen: list[Any] = [None] * len(needs)
+    for place, grad in zip(places, grads, strict=True):
+        chosen[place] = grad if needs[place] else None
+    return tuple(chosen)
 
 
 @torch.library.custom_op(
@@ -44,7 +50,9 @@ def wanted(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
 def forward_op(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """(out, lse, stats)."""
     if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
-        _refuse(None)  # an exported program calls the bare op, which would drop its tangents
+        raise NotImplementedError(  # it calls the bare op, which would drop the tangents
+            "an exported or traced program has no forward mode; use the model that it came from"
+        )
     return gradients.forward(*unflatten(OpArgs(*call)))
 
 
@@ -61,13 +69,18 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 @torch.library.custom_op(
     "headwise::attention_backward",
     mutates_args=(),
-    schema=f"({_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    schema=f"({_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def _backward_op(*arguments: Any) -> tuple[Tensor, ...]:
-    """The gradients of q, k, v, bias and sinks. An empty tensor stands for none."""
+    """The gradients of q, k, v, bias and sinks, and those of captured tensors, end to end.
+
+    An empty tensor stands for none.
+    """
     call, with_bias = OpArgs(*arguments[5:]), arguments[4]
     out, stats, d_out, d_lse = arguments[:4]
     grads = gradients.backward(out, stats, d_out, d_lse, with_bias, *unflatten(call))
+    joined = [x.reshape(-1).double() for x in grads[5:]]
+    grads[5:] = [torch.cat(joined) if joined else None]
     for index, grad in enumerate(grads):
         promised = _empty_gradient(call, with_bias, index)
         if grad is None or grad.stride() != promised.stride():
@@ -77,11 +90,15 @@ def _backward_op(*arguments: Any) -> tuple[Tensor, ...]:
 
 @_backward_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_empty_gradient(OpArgs(*arguments[5:]), arguments[4], i) for i in range(5))
+    return tuple(_empty_gradient(OpArgs(*arguments[5:]), arguments[4], i) for i in range(6))
 
 
 def _empty_gradient(call: OpArgs, with_bias: bool, index: int) -> Tensor:
     """The shape, dtype and strides that the backward op promises."""
+    if index == 5:
+        return call.q.new_empty(
+            sum([x.numel() for x in _differentiated(call)]), dtype=torch.float64
+        )
     x = (call.q, call.k, call.v, call.bias if with_bias else None, call.sinks)[index]
     if x is None:
         return call.q.new_empty(0)
@@ -89,40 +106,53 @@ def _empty_gradient(call: OpArgs, with_bias: bool, index: int) -> Tensor:
     return arrays.empty_heads(x, x.shape, x.dtype) if heads else x.new_empty(x.shape)
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    out, _lse, stats = output
-    ctx.mark_non_differentiable(stats)
-    ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
-    ctx.save_for_backward(out, stats, *[x if isinstance(x, Tensor) else None for x in inputs])
+def _differentiated(call: OpArgs) -> list[Tensor]:
+    first = len(call.tensors) - schema.n_captured(call.score_mod)
+    return [call.tensors[first + slot] for slot in schema.differentiated(call)]
 
 
-def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _d_stats: Any) -> tuple[Any, ...]:
-    out, stats, *tensors = ctx.saved_tensors
-    flat = [ctx.constants[i] if x is None else x for i, x in enumerate(tensors)]
-    return wanted(ctx, _backward((out, stats, d_out, d_lse, ctx.needs_input_grad[3]), flat))
+def _run_backward(upstream: Sequence[Any], flat: Sequence[Any]) -> tuple[Tensor, ...]:
+    """The op, with a gradient of its own for each captured tensor."""
+    call = gather(flat)
+    *grads, joined = _backward_op(*upstream, *call)
+    start = 0
+    for x in _differentiated(call):
+        grads.append(joined[start : start + x.numel()].reshape(x.shape).to(x.dtype, copy=True))
+        start += x.numel()
+    return tuple(grads)
 
 
 def _backward(upstream: Sequence[Any], flat: Sequence[Any]) -> Sequence[Tensor]:
     if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot trace _Gradients
-        return _backward_op(*upstream, *gather(flat))
-    return _Gradients.apply(*upstream, *flat)
+        return _run_backward(upstream, flat)
+    return _Gradients.apply(upstream[0].detach(), *upstream[1:], *flat)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    out, _lse, stats = output
+    ctx.mark_non_differentiable(stats)
+    higher.save(ctx, [out, stats, *inputs])
+
+
+def _differentiate(ctx: Any, needs: Sequence[bool], d_out: Any, d_lse: Any) -> tuple[Any, ...]:
+    out, stats, *flat = higher.saved(ctx)
+    upstream = out, stats, torch.zeros_like(out) if d_out is None else d_out, d_lse, needs[3]
+    grads = _backward(upstream, schema.differentiating(flat, needs))
+    return wanted(needs, grads, schema.captured_places(flat))
 
 
 def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     _save(ctx, spread(OpArgs(*inputs)), output)
 
 
-def _differentiate_op(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
-    # torch wants a list of Nones for each argument that it took for a list of tensors.
-    pairs = zip(_differentiate(ctx, *upstream), ctx.needs_input_grad, strict=True)
-    return tuple([None] * len(need) if isinstance(need, list) else grad for grad, need in pairs)
-
-
-def _refuse(ctx: Any, *derivatives: Any) -> NoReturn:
-    raise NotImplementedError(
-        "headwise's fused kernels have no second derivative and no forward mode; "
-        "backend='reference' has both"
-    )
+def _differentiate_op(ctx: Any, d_out: Any, d_lse: Any, _d_stats: Any) -> tuple[Any, ...]:
+    # torch wants a list for each argument that it took for a list of tensors.
+    given = ctx.needs_input_grad
+    of_tensors = list(OpArgs(*given).tensors)
+    between = [False] * (len(ctx.constants) - 2 - 5 - len(of_tensors))
+    grads = _differentiate(ctx, [*given[:5], *between, *of_tensors], d_out, d_lse)
+    nothing = OpArgs(*grads[:5], *[[] if isinstance(x, list) else None for x in given[5:]])
+    return tuple(nothing._replace(tensors=list(grads[5 + len(between) :])))[: len(given)]
 
 
 class Transformable(torch.autograd.Function):
@@ -130,27 +160,58 @@ class Transformable(torch.autograd.Function):
 
     generate_vmap_rule = True
     setup_context = staticmethod(_save)
-    backward = staticmethod(_differentiate)
-    jvp = staticmethod(_refuse)
 
     @staticmethod
     def forward(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
         return forward_op(*gather(flat))
 
+    @staticmethod
+    def backward(ctx: Any, d_out: Any, d_lse: Any, _d_stats: Any) -> tuple[Any, ...]:
+        return _differentiate(ctx, ctx.needs_input_grad, d_out, d_lse)
+
+    @staticmethod
+    def jvp(ctx: Any, *given: Any) -> tuple[Any, ...]:
+        out, stats, *flat = higher.saved(ctx)
+        return *tangents.jvp(out, stats, flat, given), None
+
 
 class _Gradients(torch.autograd.Function):
-    """Backward as a Function of its own, so that differentiating it raises."""
+    """Backward as a Function of its own, whose derivatives are computed in blocks."""
 
     generate_vmap_rule = True
-    backward = jvp = staticmethod(_refuse)
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return _backward_op(*arguments[:5], *gather(arguments[5:]))
+        return _run_backward(arguments[:5], arguments[5:])
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
+    def setup_context(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
+        higher.save(ctx, inputs)
+        call = gather(inputs[5:])
+        places = schema.captured_places(inputs[5:])
+        by = [0, 1, 2, 3 if inputs[4] else None, None if call.sinks is None else 4]
+        by += [places[slot] for slot in schema.differentiated(call)]
+        ctx.mark_non_differentiable(*[x for x, i in zip(output, by, strict=True) if i is None])
+        ctx.present = [index for index, place in enumerate(by) if place is not None]
+        given = [0] if inputs[3] is None else [0, 1]
+        ctx.vjp_of_call = Derivative.attention(inputs[5:]).vjp(
+            [i for i in by if i is not None], given
+        )
+        ctx.places = [*range(5, len(inputs)), *[2 + i for i in given]]  # of its operands
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        inputs, given = higher.saved(ctx), [upstream[i] for i in ctx.present]
+        operands, needs = ([x[i] for i in ctx.places] for x in (inputs, ctx.needs_input_grad))
+        grads = higher.pull_back(ctx.vjp_of_call, operands, needs, given)
+        return tuple(map(dict(zip(ctx.places, grads, strict=True)).get, range(len(inputs))))
+
+    @staticmethod
+    def jvp(ctx: Any, *given: Any) -> tuple[Any, ...]:
+        operands, own = ([x[i] for i in ctx.places] for x in (higher.saved(ctx), given))
+        results = higher.push_forward(ctx.vjp_of_call, operands, own)
+        found = dict(zip(ctx.present, results, strict=True))
+        return tuple(map(found.get, range(max(5, ctx.present[-1] + 1))))
 
 
 forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)

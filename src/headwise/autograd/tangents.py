@@ -37,7 +37,10 @@ def _jvp_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     q, k, v, options, backend = schema.unflatten(OpArgs(*arguments[_N_OWN:]))
     call = backends.prepare(backend, q, k, v, options)[1]
     scores = call.sizes.scores
-    given = [x if x is None else spans.fit_rank(gradients.readable("a tangent", x), scores) for x in given]
+    given = [
+        x if x is None else spans.fit_rank(gradients.readable("a tangent", x), scores)
+        for x in given
+    ]
     captured = {slot: x for slot, x in enumerate(d_captured) if x is not None}
     d_out, d_lse = cpu.jvp(call, stats.contiguous(), given, captured)
     if d_sinks is not None:

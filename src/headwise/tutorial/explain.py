@@ -41,6 +41,8 @@ def explain(
     """
     if not isinstance(p, Projections):
         raise TypeError(f"p must be a headwise.Projections, got {type(p).__name__}")
+    if options.get("score_mod") is not None:
+        raise NotImplementedError("explain has no step for score_mod; see it with headwise.weights")
     if unknown := sorted(set(options) - {*Options._fields, "backend"}):
         raise TypeError(f"unknown option {unknown[0]!r}; the options are {Options._fields}")
     given = {"x": x} if context is None else {"x": x, "context": context}

@@ -1,5 +1,6 @@
 """The expression graph of a user's function. It is plain data, so a custom op can carry it."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -59,7 +60,9 @@ def parse(text: str) -> Graph:
 
 
 def n_slots(text: str) -> int:
-    return len({node.detail for node in parse(text) if node.op in ("number", "load")})
+    """Without `parse`, whose cache torch.compile warns about."""
+    fields = [node.split(",") for node in text.split(";")]
+    return len({detail for op, _, detail, *_ in fields if op in ("number", "load")})
 
 
 def is_float(dtype: str) -> bool:
@@ -67,5 +70,6 @@ def is_float(dtype: str) -> bool:
 
 
 def require_torch() -> None:
-    with needs_extra("torch"):
-        import torch  # noqa: F401
+    if "torch" not in sys.modules:
+        with needs_extra("torch"):
+            import torch  # noqa: F401

@@ -160,7 +160,9 @@ def _filled(x: Any, fill_value: Any, dtype: Any = None, size: Any = (), **_place
 
 def _index(source: Any, index: Any) -> Any:
     tape = tape_of([source, index])
-    tensor, indices = (source, []) if isinstance(source, Tensor) else (source.tensor, source.indices)
+    tensor, indices = (
+        (source, []) if isinstance(source, Tensor) else (source.tensor, source.indices)
+    )
     indices = [*indices, *(index if isinstance(index, tuple) else [index])]
     if any(x is None or x is Ellipsis or isinstance(x, slice) for x in indices):
         raise NotImplementedError(
@@ -225,7 +227,9 @@ def _pure(name: str, activation: Operation) -> Operation:
 
     def record(x: Any, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
         if inplace:
-            raise NotImplementedError(f"{x.tape.name} calls {name} in place, which is not supported")
+            raise NotImplementedError(
+                f"{x.tape.name} calls {name} in place, which is not supported"
+            )
         return activation(x, *args, **kwargs)
 
     return record

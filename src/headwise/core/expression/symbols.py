@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise.core.expression.graph import DTYPES, MAX_AXES, Node, is_float
+from headwise.core.expression.graph import DTYPES, MAX_AXES, Node
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}  # by torch's names; operations.py fills it
 

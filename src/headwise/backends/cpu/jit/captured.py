@@ -17,8 +17,8 @@ from .simd import I32, I64
 
 _I16 = ir.IntType(16)
 _STORED = {
-    **{"bool": I8, "uint8": I8, "int8": I8, "int16": _I16, "int32": I32, "int64": I64},
-    **{"float16": _I16, "bfloat16": _I16, "float32": ir.FloatType(), "float64": ir.DoubleType()},
+    "bool": I8, "uint8": I8, "int8": I8, "int16": _I16, "int32": I32, "int64": I64,
+    "float16": _I16, "bfloat16": _I16, "float32": ir.FloatType(), "float64": ir.DoubleType(),
 }
 
 
@@ -49,7 +49,9 @@ class Slot:
         self.gradient = b.add(field("gradient"), b.mul(job, field("gradient_step")))
 
     def number(self, dtype: str) -> Any:
-        return convert(self.b, single(self.b, self.real if is_float(dtype) else self.integer), dtype)
+        return convert(
+            self.b, single(self.b, self.real if is_float(dtype) else self.integer), dtype
+        )
 
     def outside(self, indices: list[Any]) -> Any:
         b, found = self.b, ir.VectorType(I1, 1)([0])

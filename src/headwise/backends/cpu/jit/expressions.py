@@ -42,7 +42,10 @@ def emit(spec: Any) -> tuple[str, int]:
     """The LLVM IR for a `RoutineSpec`, and how many buffers it needs."""
     graph, module = _graph(spec), ir.Module()
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * len(PARAMETERS)), ENTRY)
-    b, given = ir.IRBuilder(entry.append_basic_block()), dict(zip(PARAMETERS, entry.args, strict=True))
+    b, given = (
+        ir.IRBuilder(entry.append_basic_block()),
+        dict(zip(PARAMETERS, entry.args, strict=True)),
+    )
     widths = {spec.isa.lanes(8 if spec.dtype == "float64" else 4)}
     if spec.role in ("mask", "score"):
         widths.add(DECODE_LANES)
@@ -105,7 +108,9 @@ class _TileRoutine:
         self.sums = [i for i, node in enumerate(graph) if node.op == "accumulate"]
         first, reads = self._closure("captured"), (x for x in graph if x.op in ("number", "load"))
         self.slots = {
-            x.detail: Slot(b, first, int(x.detail), spec.stored[int(x.detail)], len(x.args), given["job"])
+            x.detail: Slot(
+                b, first, int(x.detail), spec.stored[int(x.detail)], len(x.args), given["job"]
+            )
             for x in reads
         }
         self.buffers: dict[int, Any] = {}  # by node: its values, or for an "accumulate" its sums
@@ -116,7 +121,9 @@ class _TileRoutine:
     def emit(self) -> None:
         b, graph = self.b, self.graph
         needed = self._needed_by_each_key()
-        for index in range(len(graph)):  # here, where they come before every use; LLVM drops the rest
+        for index in range(
+            len(graph)
+        ):  # here, where they come before every use; LLVM drops the rest
             if self.frequency[index] == FIXED and graph[index].op != "accumulate":
                 self.fixed[index]
         diagonal_sums = [i for i in self.sums if self._target_frequency(i) == DIAGONAL]
@@ -154,7 +161,9 @@ class _TileRoutine:
         self.batch_entry = single(b, entry)
         self.numbers = ir.VectorType(I64, self.lanes)(list(range(self.lanes)))
         self.used = b.icmp_signed("<", self.numbers, self._spread(given["size"]))
-        heads, queries = (convert(b, read(b, given[x], words), "int64") for x in ("heads", "queries"))
+        heads, queries = (
+            convert(b, read(b, given[x], words), "int64") for x in ("heads", "queries")
+        )
         self.heads = b.add(heads, self._spread(first_head))
         self.positions = b.add(queries, self._spread(b.add(given["offset"], first_key)))
         # Lanes usually run through a GQA group's heads, query after query. The row of the key
@@ -262,7 +271,9 @@ class _TileRoutine:
             earlier = b.atomic_rmw("or", counter, I64(1), "monotonic")
             with b.if_then(b.icmp_signed("==", earlier, I64(0))):
                 lane = b.cttz(b.bitcast(faulty, ir.IntType(self.lanes)), I1(1))
-                keys = b.add(convert(b, faulty_key, "int64"), self._spread(b.sub(self.first_key, I64(1))))
+                keys = b.add(
+                    convert(b, faulty_key, "int64"), self._spread(b.sub(self.first_key, I64(1)))
+                )
                 pair = aligned(b, [self.batch_entry, self.heads, self.positions, keys])
                 for place in range(len(INDICES)):
                     address = b.add(closure, I64(Closure.fault.offset + 8 * place))

@@ -133,7 +133,9 @@ def _vec(x: Any) -> VecType:
 def _exp(b: Any, x: Any) -> Any:
     """The kernels' own holds for x of either sign, while the result is far from the limits."""
     far = b.fcmp_ordered(">", _intrinsic(b, "fabs", x), like(x, 40.0))
-    return _either(b, far, lambda: _c_library(b, "exp", x), lambda: elementary.emit_exp(b, _vec(x), x))
+    return _either(
+        b, far, lambda: _c_library(b, "exp", x), lambda: elementary.emit_exp(b, _vec(x), x)
+    )
 
 
 def _sigmoid(b: Any, x: Any) -> Any:
