@@ -73,11 +73,14 @@ def random_mask(rng, kind, lead, heads, n_q, n_k):
 
 
 @st.composite
-def cases(draw, dtypes=FLOATS, lengths=LENGTHS, query_lengths=None, head_sizes=HEAD_SIZES):
+def cases(draw, **choices):
     # One drawn seed decides the rest, which spreads few examples more evenly over the options.
     # It is drawn as bits: Hypothesis's integers change with the constants in the source.
-    rng = np.random.default_rng([int(draw(st.booleans())) for _ in range(32)])
+    seed = [int(draw(st.booleans())) for _ in range(32)]
+    return random_case(np.random.default_rng(seed), **choices)
 
+
+def random_case(rng, dtypes=FLOATS, lengths=LENGTHS, query_lengths=None, head_sizes=HEAD_SIZES):
     def pick(choices):
         return choices[rng.integers(len(choices))]
 

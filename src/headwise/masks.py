@@ -69,12 +69,16 @@ def prefix(n: Any) -> Mask:
 
 def _single(kind: str, *given: Any, numbers: tuple[int, ...] = ()) -> Mask:
     try:
-        copies = tuple([x.detach().clone() if arrays.is_tensor(x) else np.array(x) for x in given])
+        copies = tuple([_copy(x) for x in given])
     except ValueError as error:
         raise errors.ShapeError(
             f"the rows given to masks.{kind} differ in length; pad them to the longest"
         ) from error
     return Mask(((Rule(kind, numbers, copies),),))
+
+
+def _copy(x: Any) -> Any:
+    return arrays.in_storage(x).detach().clone() if arrays.is_tensor(x) else np.array(x)
 
 
 def _reach(side: str, bound: int | None) -> int:

@@ -108,3 +108,9 @@ def test_a_tensor_without_memory_is_neither_read_nor_ignored(name):
     call = {"q": torch.ones(3, 3), "k": torch.ones(3, 3), "v": torch.ones(3, 3)}
     with pytest.raises(TypeError, match="no memory"):
         headwise.attention(**call | {name: torch._efficientzerotensor(3, 3)})
+
+
+@pytest.mark.parametrize("scale", [1e-46, -1e-39, 1e39])
+def test_a_scale_that_float32_cannot_hold(scale):
+    with pytest.raises(ValueError, match="float32 cannot hold"):
+        headwise.attention(Q, K, K, scale=scale)

@@ -35,8 +35,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         out, stats, q, k, v, *held = ctx.saved_tensors
         options = ctx.options._replace(**dict(zip(ctx.held, held, strict=False)))
-        d_out = torch.zeros_like(out) if d_out is None else gradients.readable("d_out", d_out)
-        d_lse = None if d_lse is None else gradients.readable("d_lse", d_lse)
+        d_out = torch.zeros_like(out) if d_out is None else d_out
         upstream = out, stats, d_out, d_lse, ctx.needs_input_grad[3]
         run = ops.backward if _is_watched(d_out, d_lse) else gradients.backward
         return ops.wanted(ctx, run(*upstream, q, k, v, options, ctx.backend))

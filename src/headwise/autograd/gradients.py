@@ -14,7 +14,11 @@ def readable(name: str, x: Tensor) -> Tensor:
     """`x` with its values at its address and strides, which is how kernels read it."""
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one, with a mask")
-    return x if tracing.is_compiling() or not x.is_neg() else x.resolve_neg()
+    if tracing.is_compiling():
+        return x
+    if x._is_zerotensor():  # autograd's gradient for sgn and the like, which has no storage
+        return x.clone()
+    return x.resolve_neg() if x.is_neg() else x
 
 
 def keeps_wide_output(q: Tensor, backend: str) -> bool:
@@ -45,6 +49,7 @@ def backward(
 ) -> list[Any]:
     """The gradients of q, k, v, bias and sinks, each like its input, or None."""
     kernels, call = backends.prepare(backend, q, k, v, options)
+    d_out, d_lse = readable("d_out", d_out), None if d_lse is None else readable("d_lse", d_lse)
     *grads, delta = kernels.backward(call, out, stats, d_out, d_lse, with_bias=with_bias)
     with_sinks = isinstance(options.sinks, Tensor)
     grads.append(sink_gradient(call.options.sinks, stats, delta) if with_sinks else None)

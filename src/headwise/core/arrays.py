@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from headwise.core.errors import ShapeError
-from headwise.core.tracing import is_compiling
+from headwise.core.tracing import is_compiling, is_tracing
 
 Array: TypeAlias = Any  # a NumPy array or a torch tensor
 
@@ -65,11 +65,48 @@ def cast(x: Array, dtype: Any) -> Array:
     return x.to(dtype) if is_tensor(x) else x.astype(dtype)
 
 
+def extent(shape: tuple[int, ...], steps: tuple[int, ...]) -> int:
+    """How many elements of its storage a tensor spans, from its first."""
+    return (
+        0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, steps, strict=True))
+    )
+
+
+def checked_address(x: Array, elements: int | None = None) -> int:
+    """A tensor's address, once it is known that its storage holds its `extent`."""
+    elements = extent(x.shape, x.stride()) if elements is None else elements
+    address, held = x.data_ptr(), x.untyped_storage().nbytes()
+    if elements and held < (needed := (x.storage_offset() + elements) * x.itemsize):
+        raise RuntimeError(
+            f"a tensor of shape {tuple(x.shape)} needs {needed:,} bytes of storage but has "
+            f"{held:,}; its storage was freed or resized, as FSDP does to sharded parameters"
+        )
+    if elements and not address:
+        raise TypeError(
+            f"this {type(x).__name__} has no memory of its own; pass a plain tensor, "
+            "such as .to_local() or .clone() returns"
+        )
+    return address
+
+
+def in_storage(x: Array) -> Array:
+    """A tensor that torch is about to read. Some of its operations crash on freed storage."""
+    torch = library(x)
+    if not is_tracing() and type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta:
+        checked_address(x)
+    return x
+
+
 def to_numpy(x: Any) -> np.ndarray:
-    """Share memory where possible. A bfloat16 tensor, which NumPy cannot hold, becomes float32."""
+    """A bfloat16 tensor, which NumPy cannot hold, becomes float32.
+
+    A tensor is copied: sharing its memory would stop its owner from ever resizing it.
+    """
     if not is_tensor(x):
         return np.asarray(x)
-    return (x.float() if x.dtype == library(x).bfloat16 else x).numpy(force=True)
+    torch, x = library(x), in_storage(x)
+    dtype = torch.float32 if x.dtype == torch.bfloat16 else x.dtype
+    return x.detach().to("cpu", dtype, copy=True).numpy()
 
 
 def like(x: Any, model: Array) -> Array:
@@ -178,6 +215,11 @@ class Space(NamedTuple):
         if self.device is None:
             return to_numpy(x)
         return to_tensor(x).to(self.device, non_blocking=True)
+
+    def share(self, name: str, x: Any) -> Array:
+        """Like `take`, but a CPU tensor stays one, since the CPU kernels read it in place."""
+        in_place = is_tensor(x) and x.is_cpu and self.device is None
+        return x.to_dense().resolve_neg() if in_place else self.take(name, x)
 
     def integers(self, name: str, x: Any) -> Array:
         if not is_tensor(x):

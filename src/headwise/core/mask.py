@@ -119,7 +119,7 @@ class Mask:
         identity = self._identity()
         if identity is None or type(frame.offset) is not int:
             return spans.lower(self._rules, frame, offset_given)
-        if identity is self._rules and frame.space is arrays.HOST:
+        if identity is self._rules and frame.space is arrays.HOST and frame.n_q <= 2**14:
             return _lower_numbers(self._rules, frame, offset_given)
         key, last = (frame, offset_given), self._last_lowering
         if last is None or last[0] != key:
@@ -127,7 +127,8 @@ class Mask:
         return last[1]
 
 
-# A mask of numbers alone, such as causal(), is often constructed again for each call.
+# A mask of numbers alone, such as causal(), is often constructed again for each call. Long
+# spans are not kept, since they would outlive the mask.
 _lower_numbers = lru_cache(maxsize=8)(spans.lower)
 
 

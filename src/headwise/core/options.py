@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from headwise.core import spans
-from headwise.core.arrays import Array, as_floats, as_int, is_tensor
+from headwise.core.arrays import Array, accumulation_bytes, as_floats, as_int
 from headwise.core.errors import ShapeError
 from headwise.core.spans import Frame
+
+_FLOAT32_TINY, _FLOAT32_MAX = 2.0**-126, (2 - 2.0**-23) * 2.0**127
 
 
 class ScoreOption(NamedTuple):
@@ -40,11 +42,7 @@ def _positive(name: str, value: Any, _frame: Frame) -> float:
 
 
 def _per_score(name: str, values: Any, frame: Frame) -> Array:
-    x = as_floats(name, values)
-    if is_tensor(x) and x.is_cpu and frame.space.device is None:
-        x = x.to_dense().resolve_neg()  # the CPU kernels read it in place, bfloat16 too
-    else:
-        x = frame.space.take(name, x)
+    x = frame.space.share(name, as_floats(name, values))
     spans.check_broadcast(name, x.shape, frame.scores)
     return spans.fit_rank(x, frame.scores)
 
@@ -85,12 +83,15 @@ SCORE_OPTIONS: dict[str, ScoreOption] = {
 }
 
 
-def validate(given: Options, frame: Frame, d_k: int) -> Options:
+def validate(given: Options, frame: Frame, q: Array) -> Options:
     """The options as the kernels take them, with defaults filled in. The mask is lowered apart."""
-    checked = {"scale": 1 / math.sqrt(d_k or 1)}
+    checked = {"scale": 1 / math.sqrt(q.shape[-1] or 1)}
     for name, option in SCORE_OPTIONS.items():
         if (value := getattr(given, name)) is not None:
             checked[name] = option.check(name, value, frame)
+    scale = checked["scale"]
+    if scale and not _FLOAT32_TINY <= abs(scale) <= _FLOAT32_MAX and accumulation_bytes(q) == 4:
+        raise ValueError(f"scale is {scale}, which float32 cannot hold; use float64 inputs")
     dropout, seed = dropout_rate(given.dropout), 0
     if dropout:
         seed = secrets.randbits(64) if given.seed is None else as_int("seed", given.seed)

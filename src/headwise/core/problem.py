@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     terms: tuple[Term, ...]  # the lowered mask; with none, every key is visible
     options: Options  # validated. `offset` is an int, or int64 of shape (batch, 1, 1, 1)
     origin: tuple[int, int] = (0, 0)  # a slice's first query and key, for dropout's pattern
+    is_block: bool = False  # whether its rows' softmax also covers other keys
 
     def with_options(self, **changes: Any) -> "Problem":
         return self._replace(options=self.options._replace(**changes))
@@ -56,7 +57,7 @@ class Problem(NamedTuple):
         options = part.options._replace(offset=part.options.offset + queries.start - keys.start)
         origin = self.origin[0] + queries.start, self.origin[1] + keys.start
         return Problem(
-            self.sizes._replace(n_q=q.shape[-2], n_k=n_k), q, k, v, terms, options, origin
+            self.sizes._replace(n_q=q.shape[-2], n_k=n_k), q, k, v, terms, options, origin, True
         )
 
     def _map(self, change: Callable[[Array], Array]) -> "Problem":
@@ -94,7 +95,7 @@ def build(q: Array, k: Array, v: Array, options: Options, space: Space = HOST) -
     sizes, frame, terms = lower_mask(q, k, v, options, space)
     if min(q.ndim, k.ndim, v.ndim) == 2:
         q, k, v = (x if x.ndim > 2 else x[None] for x in (q, k, v))
-    return Problem(sizes, q, k, v, terms, validate(options, frame, sizes.d_k))
+    return Problem(sizes, q, k, v, terms, validate(options, frame, q))
 
 
 def lower_mask(

@@ -12,7 +12,16 @@ Every array of a lowered term broadcasts against the scores, (..., heads, n_q, n
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from headwise.core.arrays import Array, Space, cast, dtype_name, is_integer, is_tensor, to_numpy
+from headwise.core.arrays import (
+    Array,
+    Space,
+    cast,
+    dtype_name,
+    is_integer,
+    is_tensor,
+    like,
+    to_numpy,
+)
 from headwise.core.errors import ShapeError
 from headwise.core.sizes import MAX_TOKENS
 
@@ -123,7 +132,7 @@ def visible(terms: Sequence[Term], keys: Array) -> Array:
     for term in terms:
         shown = (term.start <= keys) & (keys < term.stop)
         for array in term.arrays:
-            shown = shown & array
+            shown = shown & like(array, keys)
         for query_ids, key_ids in term.ids:
             shown = shown & (query_ids == key_ids)
         union = union | shown
@@ -304,7 +313,7 @@ def _array(rule: Rule, frame: Frame) -> Term:
             "For a (batch, n_k) array, use masks.padding(attention_mask)"
         )
     check_broadcast("mask", array.shape, frame.scores)
-    return Term(None, None, arrays=(fit_rank(frame.space.take("mask", array), frame.scores),))
+    return Term(None, None, arrays=(fit_rank(frame.space.share("mask", array), frame.scores),))
 
 
 # Each gives a term whose start or stop is None where the rule sets no bound.

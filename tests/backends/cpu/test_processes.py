@@ -148,17 +148,68 @@ def test_a_cpu_without_avx_or_float16_instructions():
     run(CALL, checks, NUMBA_CPU_NAME="generic")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
-def test_memory_is_linear_in_the_tokens():
-    measure = """
-        import resource
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("dense", [False, True])
+def test_memory_is_linear_in_the_tokens(dense):
+    # VmHWM starts afresh in a new program, where ru_maxrss would be inherited from pytest.
+    measure = f"""
+        import pathlib, re
         check()
-        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        x, before = np.ones((40_000, 8), np.float32), peak()
-        headwise.attention(x, x, x, mask=headwise.masks.causal() | headwise.masks.prefix(4))
+        status = pathlib.Path("/proc/self/status")
+        peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1])
+        x, before = np.ones((20_000, 8), np.float32), peak()
+        mask = headwise.masks.causal() | headwise.masks.prefix(4)
+        headwise.attention(x, x, x, mask=np.tri(20_000, dtype=bool) if {dense} else mask)
         print(peak() - before)
     """
-    assert int(run(CALL, measure)[0]) < 20 * 2**20  # one bit for each score would be 200 MB
+    assert (int(run(CALL, measure)[0]) < 20 * 2**20) != dense  # a bit for each score is 50 MB
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("warm_up", ["check()", "torch.ones(2**20).sin()"])
+def test_a_forked_child_can_use_tensors(warm_up):
+    checks = f"""
+        import os, signal, torch
+        torch.set_num_threads(2)
+        half = torch.from_numpy(np.ones((64, 2000, 16), np.float16))
+        {warm_up}
+        if not (child := os.fork()):
+            signal.alarm(120)
+            out, lse = headwise.attention(half, half[:, :9], half[:, :9], return_lse=True)
+            os._exit(int(not (out == 1).all()))
+        assert os.waitpid(child, 0)[1] == 0 and torch.get_num_threads() == 2
+    """
+    run(CALL, checks, NUMBA_NUM_THREADS=2)
+
+
+def test_a_users_parallel_code_may_run_beside_a_call_on_the_workqueue_layer():
+    checks = """
+        import numba, threading
+        @numba.njit(parallel=True, nogil=True)
+        def total(n):
+            result = 0.0
+            for i in numba.prange(n):
+                result += i**0.5
+            return result
+        total(1)
+        other = threading.Thread(target=lambda: [total(2_000_000) for _ in range(100)])
+        other.start()
+        exact = headwise.attention(x, x, x, backend="reference")
+        while other.is_alive():
+            assert abs(headwise.attention(x, x, x) - exact).max() < 1e-5
+    """
+    run(CALL, checks, NUMBA_THREADING_LAYER="workqueue", NUMBA_NUM_THREADS=2)
+
+
+def test_kernels_compile_with_numbas_jit_disabled(tmp_path):
+    checks = "import numba; assert numba.config.DISABLE_JIT"
+    run(
+        LOAD,
+        'disk_cache.load("scan", np.ones(1, np.float32))',
+        checks,
+        NUMBA_CACHE_DIR=tmp_path,
+        NUMBA_DISABLE_JIT=1,
+    )
 
 
 def test_doctor():

@@ -16,7 +16,7 @@ def plan_for(monkeypatch, n_threads):
     """Cut jobs as for that many threads, and run them on those that there are."""
     run, real = threads.run, threads.available()
     monkeypatch.setattr(threads, "worth", lambda work: n_threads)
-    monkeypatch.setattr(threads, "run", lambda kernel, args, n: run(kernel, args, min(n, real)))
+    monkeypatch.setattr(threads, "run", lambda kernel, args, n, *_: run(kernel, args, min(n, real)))
 
 
 def sample(n_q, n_k):

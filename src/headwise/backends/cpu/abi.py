@@ -12,6 +12,12 @@ from headwise.core.sizes import MAX_LEADING_AXES
 FLOAT32, FLOAT64, FLOAT16, BFLOAT16, BOOL, INTEGER = range(6)
 SPAN, ARRAY, IDS = range(3)
 
+# What a scanned row holds between its first and last visible keys. See ScanArgs.
+MIXED, ZEROS, GAPS = range(3)
+RUN_KEYS = 32  # divides every key block
+
+CANCELLED = 2**62  # a job counter from here on tells running jobs to stop
+
 if TYPE_CHECKING:
     Axes: TypeAlias = Any
 else:
@@ -47,6 +53,7 @@ class Operand(Struct):
     row_step: int
     head_step: int
     lead_steps: Axes
+    extent: int  # see arrays.extent; only Python reads it
 
 
 @struct
@@ -56,6 +63,7 @@ class MaskTest(Struct):
     kind: int
     first: Operand  # the starts; the boolean array; the queries' ids
     second: Operand  # the stops; the array's extents, if it was scanned; the keys' ids
+    index: Operand  # for IDS: id * n_k + key for every key, sorted
 
 
 class ScoreOptions(Struct):
@@ -130,6 +138,7 @@ class ForwardArgs(KernelArgs):
 class BackwardArgs(KernelArgs):
     parts: int
     round: int
+    has_all_keys: int  # 0 for a block of a longer call
     group_size: int
     groups: int  # the address of (groups, group_size) numbers, each entry * kv_heads + kv_head
     out: Operand
@@ -175,4 +184,7 @@ class ScanArgs(KernelArgs):
     n_columns: int
     n_k: int
     array: Operand
-    extents: Operand  # int32 rows of: first visible key, one past the last, whether all 0 between
+    # int32 rows of: the first visible key, one past the last, and MIXED, ZEROS or GAPS. With GAPS,
+    # two numbers follow for every RUN_KEYS keys: the next key that is visible, and that is not 0.
+    extents: Operand
+    n_runs: int  # 0 unless one row serves every query

@@ -44,9 +44,11 @@ def backward(
     args.params.block_rows, args.params.key_block = plan.block_rows, width.key_block
     args.groups, args.group_size = address(groups), groups.shape[1]
     args.n_jobs, args.parts = len(groups) * plan.parts, plan.parts
+    args.has_all_keys = not problem.is_block
+    slow = schedule.is_slow(3 * schedule.work(sizes), sizes, problem.terms, dq.itemsize, n_threads)
     for index in range(plan.parts):
         args.next_job, args.round = 0, index
-        threads.run(disk_cache.load("backward", q), args, n_threads)
+        threads.run(disk_cache.load("backward", q), args, n_threads, slow)
     return dq, dk, dv, d_bias, delta[..., 0]
 
 

@@ -14,6 +14,7 @@ from headwise.core import arrays
 from headwise.core.arrays import Array
 from headwise.core.problem import Problem
 from headwise.core.sizes import Sizes
+from headwise.core.spans import Term
 
 # Setting a nested ctypes field takes three times as long, which a tiny call notices.
 _set_word = struct.Struct("Q").pack_into
@@ -27,23 +28,25 @@ class Launch(NamedTuple):
     kernel: disk_cache.Kernel
     args: ForwardArgs
     sizes: Sizes
+    extents: tuple[int, int, int]  # of q, k and v
     work: int
     threads: int
+    slow: bool
     alive: list[Any]  # what `args` points to
 
     def run(self, q: Array, k: Array, v: Array, out: Array) -> None:
         """The arrays have the shapes, strides and dtypes that it was planned for."""
         args = ForwardArgs.from_buffer_copy(self.args)
-        _set_word(args, _Q, address(q))
-        _set_word(args, _K, address(k))
-        _set_word(args, _V, address(v))
-        _set_word(args, _OUT, address(out))
+        _set_word(args, _Q, address(q, self.extents[0]))
+        _set_word(args, _K, address(k, self.extents[1]))
+        _set_word(args, _V, address(v, self.extents[2]))
+        _set_word(args, _OUT, address(out, 0))  # made for this call
         if args.splits == 1:
-            threads.run(self.kernel, args, self.threads)
+            threads.run(self.kernel, args, self.threads, self.slow)
             return
         partials = np.empty(args.splits * args.split_step, np.uint8)
         args.partials.address = address(partials)
-        threads.run(self.kernel, args, self.threads)
+        threads.run(self.kernel, args, self.threads, self.slow)
         args.next_job, args.n_jobs = 0, math.prod(self.sizes.rows)
         threads.run(disk_cache.load("combine", q), args, threads.worth(partials.size))
 
@@ -64,11 +67,16 @@ def plan(problem: Problem, out: Array, stats: Array | None, training: bool = Fal
     alive: list[Any] = []
     args = ForwardArgs(out=operand(out), stats=operand(stats))
     packing.pack(args.params, problem, alive)
-    return plan_jobs(args, problem.sizes, problem.q, alive, training)
+    return plan_jobs(args, problem.sizes, problem.terms, problem.q, alive, training)
 
 
 def plan_jobs(
-    args: ForwardArgs, sizes: Sizes, q: Array, alive: list[Any], training: bool = False
+    args: ForwardArgs,
+    sizes: Sizes,
+    terms: tuple[Term, ...],
+    q: Array,
+    alive: list[Any],
+    training: bool = False,
 ) -> Launch:
     """Fill in the part of `args` that says how the work is divided."""
     work, itemsize = schedule.work(sizes), arrays.accumulation_bytes(q)
@@ -80,4 +88,8 @@ def plan_jobs(
         one_split = np.empty((*sizes.rows, sizes.d_v + 2), f"f{itemsize}")
         args.partials = layout(one_split.shape, one_split.strides, one_split.dtype)
         args.split_step = one_split.nbytes
-    return Launch(disk_cache.load(jobs.kernel, q), args, sizes, work, n_threads, alive)
+    slow = schedule.is_slow(work, sizes, terms, itemsize, n_threads)
+    extents = args.params.q.extent, args.params.k.extent, args.params.v.extent
+    return Launch(
+        disk_cache.load(jobs.kernel, q), args, sizes, extents, work, n_threads, slow, alive
+    )

@@ -84,7 +84,7 @@ def _with_arguments(old: Launch, q: Array, k: Array, v: Array, options: Options)
     params.n_k, params.offset = sizes.n_k, frame.offset
     params.k, params.v = layout(k.shape, strides(k), k.dtype), layout(v.shape, strides(v), v.dtype)
     packing.pack_mask(params, terms, q, alive)
-    return forward_pass.plan_jobs(args, sizes, q, alive)
+    return forward_pass.plan_jobs(args, sizes, terms, q, alive)
 
 
 def _keep(key: Any, entry: _Entry) -> _Entry:

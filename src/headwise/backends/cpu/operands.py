@@ -7,7 +7,7 @@ import numpy as np
 
 from headwise.backends.cpu import abi
 from headwise.backends.cpu.abi import Operand
-from headwise.core.arrays import Array, name_of, strides
+from headwise.core.arrays import Array, checked_address, extent, name_of, strides
 
 _ABSENT = Operand()
 _DTYPES = {
@@ -25,20 +25,15 @@ def operand(x: Array | None) -> Operand:
     if x is None:
         return _ABSENT
     described = Operand.from_buffer_copy(layout(x.shape, strides(x), x.dtype))
-    described.address = address(x)
+    described.address = address(x, described.extent)
     return described
 
 
-def address(x: Array) -> int:
+def address(x: Array, elements: int | None = None) -> int:
+    """Every array reaches a kernel through here. `elements` is its extent, if that is known."""
     if isinstance(x, np.ndarray):
         return x.__array_interface__["data"][0]
-    first = x.data_ptr()
-    if not first and x.numel():
-        raise TypeError(
-            f"this {type(x).__name__} has no memory of its own; pass a plain tensor, "
-            "such as .to_local() or .clone() returns"
-        )
-    return first
+    return checked_address(x, elements)
 
 
 @lru_cache(maxsize=512)
@@ -47,4 +42,6 @@ def layout(shape: tuple[int, ...], given: tuple[int, ...], dtype: Any) -> Operan
     unit = 1 if isinstance(dtype, np.dtype) else dtype.itemsize  # torch counts in elements
     steps = [0 if size == 1 else unit * step for size, step in zip(shape, given, strict=True)][::-1]
     column, row, head = (*steps, 0, 0, 0)[:3]
-    return Operand(0, _DTYPES[name_of(dtype)], column, row, head, tuple(steps[3:]))
+    return Operand(
+        0, _DTYPES[name_of(dtype)], column, row, head, tuple(steps[3:]), extent(shape, given)
+    )

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from headwise.backends.cpu import threads
-from headwise.backends.cpu.abi import ARRAY, IDS, SPAN, DropoutParams, MaskTest, Params, ScanArgs
+from headwise.backends.cpu.abi import (
+    ARRAY,
+    IDS,
+    RUN_KEYS,
+    SPAN,
+    DropoutParams,
+    MaskTest,
+    Params,
+    ScanArgs,
+)
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import operand
 from headwise.core import dropout
@@ -19,6 +28,7 @@ from headwise.core.spans import Term
 _NO_MASK = (MaskTest * 1)(MaskTest(SPAN))
 _MIN_SCANNED_KEYS = 32  # with fewer, there is no tile to skip
 _SCAN_JOB_ELEMENTS = 2**16
+_SLOW_SCAN = 2**28  # elements
 
 
 def pack(params: Params, problem: Problem, alive: list[Any], chosen: Any = None) -> None:
@@ -55,7 +65,9 @@ def pack_mask(params: Params, terms: tuple[Term, ...], q: Array, alive: list[Any
         tests.append(MaskTest(SPAN, operand(term.start), operand(term.stop)))
         for x in term.arrays:
             tests.append(MaskTest(ARRAY, operand(x), operand(_scan(x, params.n_k, q, alive))))
-        tests += [MaskTest(IDS, operand(ours), operand(theirs)) for ours, theirs in term.ids]
+        for ours, theirs in term.ids:
+            alive.append(np.sort(theirs.astype(np.int64) * params.n_k + np.arange(params.n_k)))
+            tests.append(MaskTest(IDS, operand(ours), operand(theirs), operand(alive[-1])))
     packed = (MaskTest * len(tests))(*tests) if tests else _NO_MASK
     for term in terms:
         term.map(alive.append)
@@ -70,11 +82,14 @@ def _scan(array: Array, n_k: int, q: Array, alive: list[Any]) -> np.ndarray | No
         return None
     stored = [size if step else 1 for size, step in zip(array.shape, strides(array), strict=True)]
     *lead, heads, n_rows, n_columns = [1] * (3 - len(stored)) + stored
-    extents = np.empty((*lead, heads, n_rows, 3), np.int32)
+    n_runs = math.ceil(n_k / RUN_KEYS) if n_rows == 1 and n_columns > 1 else 0
+    extents = np.empty((*lead, heads, n_rows, 3 + 2 * n_runs), np.int32)
     alive.append(extents)
-    total, job_rows = extents.size // 3, max(1, _SCAN_JOB_ELEMENTS // n_columns)
+    total, job_rows = math.prod(extents.shape[:-1]), max(1, _SCAN_JOB_ELEMENTS // n_columns)
     args = ScanArgs(array=operand(array), extents=operand(extents), n_k=n_k, n_columns=n_columns)
     args.lead, args.n_lead, args.heads, args.n_rows = tuple(lead[::-1]), len(lead), heads, n_rows
     args.n_jobs, args.job_rows, args.total_rows = math.ceil(total / job_rows), job_rows, total
-    threads.run(disk_cache.load("scan", q), args, threads.worth(4 * total * n_columns))
+    args.n_runs, elements = n_runs, total * n_columns
+    n_threads = threads.worth(4 * elements)
+    threads.run(disk_cache.load("scan", q), args, n_threads, elements > n_threads * _SLOW_SCAN)
     return extents

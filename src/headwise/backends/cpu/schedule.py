@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from headwise.backends.cpu.isa import DECODE_KEY_BLOCK, DECODE_LANES, Isa
 from headwise.core.sizes import Sizes
+from headwise.core.spans import Term
 
 _BLOCK_BYTES = 2**20  # a block's queries and sums may pass the L2 cache: they are read in order
 _MAX_BLOCK_ROWS = 512
@@ -13,6 +14,7 @@ _JOBS_PER_THREAD = 8  # so that uneven jobs even out
 _SPLIT_JOBS = 64  # with few rows, split-K cuts the keys until there are about this many jobs
 _MIN_SPLIT_KEYS = 960  # whole key blocks, of either kernel
 _SPLIT_ROWS = 64
+_SLOW_WORK = 2**33  # multiply-adds in float32 that take one core about a quarter of a second
 
 
 class ForwardPlan(NamedTuple):
@@ -33,6 +35,15 @@ def work(sizes: Sizes) -> int:
     """Roughly the multiply-adds of a forward pass; reading a key counts as four rows."""
     rows = sizes.heads * sizes.n_q + 4 * sizes.kv_heads
     return math.prod(sizes.lead) * rows * sizes.n_k * (sizes.d_k + sizes.d_v + 16)
+
+
+def is_slow(work: int, sizes: Sizes, terms: tuple[Term, ...], itemsize: int, threads: int) -> bool:
+    """Whether a launch may keep Ctrl-C waiting, given the `work` that it would do with no mask."""
+    limit = threads * _SLOW_WORK * 4 // itemsize
+    if work <= limit or not terms:
+        return work > limit
+    visible = sum(float((term.stop - term.start).clip(0).mean()) for term in terms)
+    return work * min(visible + DECODE_KEY_BLOCK, sizes.n_k) > limit * sizes.n_k
 
 
 @lru_cache(maxsize=256)

@@ -69,4 +69,7 @@ def _run(problem: Problem, request: Request, results: dict[str, np.ndarray]) -> 
     args.grid_rows, args.grid_columns = request.grid or (0, 0)
     if request.targets is not None:
         args.targets, args.n_targets = operand(request.targets), request.targets.shape[-1]
-    threads.run(disk_cache.load("summarize", problem.q), args, n_threads)
+    # Two passes, and each score may pass through the whole list of top keys.
+    work = schedule.work(sizes._replace(n_q=len(chosen), d_v=sizes.d_k + 8 * args.top_k)) * 2
+    slow = schedule.is_slow(work, sizes, (), arrays.accumulation_bytes(problem.q), n_threads)
+    threads.run(disk_cache.load("summarize", problem.q), args, n_threads, slow)

@@ -1,13 +1,15 @@
 """Running a kernel on Numba's thread pool, which shares torch's OpenMP threads."""
 
-import contextlib
 import ctypes
 import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
 
+from headwise.backends.cpu import python_threads
 from headwise.backends.cpu.abi import KernelArgs
 from headwise.backends.cpu.jit.disk_cache import Kernel
 
@@ -18,7 +20,7 @@ _WORK_PER_THREAD = 2**18
 class _Pool(NamedTuple):
     parallel_for: Callable[..., None]
     size: int
-    guard: Any
+    executor: Executor | None  # used instead, if given
 
 
 _pool: _Pool | None = None
@@ -29,6 +31,7 @@ _forked = False
 def available() -> int:
     """torch's thread count if torch is in use, or else Numba's."""
     if _forked:
+        _keep_torch_serial()
         return 1
     if sys.modules.get("torch"):
         wanted = sys.modules["torch"].get_num_threads()
@@ -42,15 +45,23 @@ def worth(work: int) -> int:
     return 1 if work < 2 * _WORK_PER_THREAD else min(available(), work // _WORK_PER_THREAD)
 
 
-def run(kernel: Kernel, args: KernelArgs, threads: int) -> None:
-    """Run the jobs from `args.next_job` on."""
+def run(kernel: Kernel, args: KernelArgs, threads: int, slow: bool = False) -> None:
+    """Run the jobs from `args.next_job` on. A `slow` launch can be interrupted."""
     address = ctypes.addressof(args)
-    if threads == 1 or (threads := min(threads, args.n_jobs)) <= 1:
+    if slow and threading.current_thread() is threading.main_thread():
+        # Python runs signal handlers only on the main thread, and only outside foreign code.
+        with ThreadPoolExecutor(1, "headwise") as executor:
+            python_threads.share(
+                executor, partial(run, kernel, args, threads), 1, args, and_here=False
+            )
+    elif threads == 1 or (threads := min(threads, args.n_jobs)) <= 1:
         kernel.run(None, None, None, address)
+    elif (pool := _started()).executor:
+        draw_jobs = partial(run, kernel, args, 1)
+        python_threads.share(pool.executor, draw_jobs, threads - 1, args, and_here=True)
     else:
-        pool, calls = _started(), ctypes.byref(ctypes.c_size_t(threads))
-        with pool.guard:
-            pool.parallel_for(kernel.address, None, calls, None, address, 0, 0, threads)
+        calls = ctypes.byref(ctypes.c_size_t(threads))
+        pool.parallel_for(kernel.address, None, calls, None, address, 0, 0, threads)
     if args.next_job < args.n_jobs:
         raise MemoryError("out of memory for the attention kernel's workspace")
 
@@ -79,16 +90,28 @@ def _start() -> _Pool:
 
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     signature = ctypes.CFUNCTYPE(None, *[pointer] * 5, size, size, ctypes.c_int)
-    # The workqueue layer ends the process if two threads enter it at once.
-    guard = threading.Lock() if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
-    entry = signature(binding.address_of_symbol("numba_parallel_for"))
-    return _Pool(entry, numba.config.NUMBA_NUM_THREADS, guard)
+    entry, count = (
+        signature(binding.address_of_symbol("numba_parallel_for")),
+        numba.config.NUMBA_NUM_THREADS,
+    )
+    # The workqueue layer aborts the process if two threads enter it at once, and the other one may
+    # be running the user's own parallel code.
+    shareable = numba.threading_layer() != "workqueue"
+    return _Pool(entry, count, None if shareable else ThreadPoolExecutor(count, "headwise"))
 
 
 def _after_fork() -> None:
     """GNU OpenMP does not survive a fork, so if the parent may have used it, run serially."""
     global _forked
     _forked = _forked or "numba" in sys.modules or "torch" in sys.modules
+    if _pool is not None:
+        _keep_torch_serial()
+
+
+def _keep_torch_serial() -> None:
+    """torch shares those OpenMP threads, and in the child it would wait for them for ever."""
+    if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
 
 
 if hasattr(os, "register_at_fork"):

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 
 from headwise.core import dropout
+from headwise.core.arrays import checked_address
 from headwise.core.options import SCORE_OPTIONS
 from headwise.core.problem import Problem
 
@@ -125,6 +126,7 @@ def vectors(x: torch.Tensor, problem: Problem) -> Vectors:
 
 def _strides(x: torch.Tensor, problem: Problem) -> tuple[tuple[int, ...], list[int]]:
     """Those of the leading axes, and of the last three. Innermost first; 0 where broadcast."""
+    checked_address(x)
     steps = [step if size > 1 else 0 for size, step in zip(x.shape, x.stride(), strict=True)]
     steps = steps[::-1] + [0] * (3 + max(1, len(problem.sizes.lead)) - len(steps))
     return tuple(steps[3:]), steps[:3]

@@ -61,11 +61,10 @@ def summarize(problem: Problem, request: Request) -> Summary:
         if grid:
             _pool(dense, rows[block] * grid[0] // sizes.n_q, grid_sum, grid_max)
 
-    top = (top_keys, top_weights) if top_k else (None, None)
-    grids = (grid_sum, grid_max) if grid else (None, None)
-    return Summary(
-        entropy, distance, received, *top, None if targets is None else at_targets, *grids
-    )
+    keys, largest = (top_keys, top_weights) if top_k else (None, None)
+    sums, maxima = (grid_sum, grid_max) if grid else (None, None)
+    picked = None if targets is None else at_targets
+    return Summary(entropy, distance, received, keys, largest, picked, sums, maxima)
 
 
 def _logits(problem: Problem, rows: Tensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 from llvmlite import binding
-from numba import types
+from numba import config, types
 from numba.core.compiler_lock import global_compiler_lock
 
 from ..isa import DECODE_LANES, KernelSpec, Target
@@ -33,7 +34,8 @@ def build(spec: KernelSpec, target: Target) -> Any:
     lanes = DECODE_LANES if spec.name == "decode" else spec.isa.lanes(real.bitwidth // 8)
     converts = "+f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
     rows = PointerType(real, lanes, Machine(spec.isa.register_bytes, converts))
-    with global_compiler_lock:
+    # Numba compiles its own helpers, such as `min`, with njit, which NUMBA_DISABLE_JIT turns off.
+    with global_compiler_lock, mock.patch.object(config, "DISABLE_JIT", False):
         lowered = routines.lower(source.kernel, (StructType(source.ARGS, rows),))
         module = binding.parse_assembly(
             _ENTRY.format(kernel=lowered.fndesc.mangled_name, entry=ENTRY)

@@ -108,3 +108,11 @@ def draw_job(_: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", counter, I64(1), "monotonic")
 
     return types.int64, emit
+
+
+@primitive
+def peek_job(_: Any, address: Any) -> Any:
+    """The job counter at this address, which other threads change."""
+    return types.int64, lambda _, b, counter: b.load_atomic(
+        b.inttoptr(counter, I64.as_pointer()), "monotonic", 8
+    )

@@ -16,11 +16,11 @@ from ..jit.pointers import Rows, Scalars, at, full
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import fma, where
 from .dropout import write_dropout_mask
-from .gemm import gemm, gemm_transposed
-from .jobs import worker
+from .gemm import gemm, gemm_in_chunks, gemm_transposed
+from .jobs import is_cancelled, worker
 from .mask import visible_keys
 from .operands import all_finite, fill, locate, round_up, transpose, write_row, zero_non_finite
-from .scores import EMPTY, FULL, block_keys, init_block, score_tile
+from .scores import EMPTY, FULL, block_keys, init_block, next_block, score_tile
 from .softmax import safe_max
 from .tiles import (
     Tile,
@@ -39,7 +39,7 @@ from .tiles import (
 ARGS = BackwardArgs
 
 # dO Vᵀ and delta nearly cancel, so they are summed in short chunks, which round less.
-_CHUNK = 32
+_CHUNK, _SHORT_CHUNK = 32, 8
 
 
 @inlined
@@ -49,8 +49,8 @@ def _panel_rows(params: Params, d: int) -> int:
 
 @inlined
 def _tile_parts(params: Params, tile: Tile) -> tuple[Rows, Rows, Rows, Rows, Rows]:
-    """delta, dO and dQ with a query in each lane, then the panels of Q and of dO."""
-    d_out = tile.extra + 1
+    """delta with d_lse, dO and dQ with a query in each lane, then the panels of Q and of dO."""
+    d_out = tile.extra + 2
     dq = d_out + _panel_rows(params, params.d_v)
     q_panels = dq + padded(params.d_k)
     return tile.extra, d_out, dq, q_panels, q_panels + _panel_rows(params, params.d_k)
@@ -73,7 +73,7 @@ def _work_parts(params: Params, work: Workspace) -> tuple[Rows, Rows, Rows, Rows
 def _allocate(args: BackwardArgs) -> Any:
     params = args.params
     tile_rows = (
-        1
+        2
         + 2 * _panel_rows(params, params.d_v)
         + padded(params.d_k)
         + _panel_rows(params, params.d_k)
@@ -107,18 +107,17 @@ def _load_tile(args: BackwardArgs, work: Workspace, tile: Tile) -> None:
     gather(params, work, tile, out, args.out, 0, params.d_v)
     gather(params, work, tile, d_out, args.d_out, 0, params.d_v)
     total = full(delta, 0)
-    for chunk in range(
-        _chunks(params.d_v)
-    ):  # in dO Vᵀ's order, so dS is 0 where one key has it all
+    # In dO Vᵀ's order, so that dS is 0 where one key has all the weight.
+    for chunk in range((params.d_v + _CHUNK - 1) // _CHUNK):
         part = full(delta, 0)
         for i in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, params.d_v)):
             d_out[i] = where(empty, 0, d_out[i])
             part = fma(out[i], d_out[i], part)
         total += part
+    delta[0], delta[1] = total, 0
     if args.d_lse.address:
         gather(params, work, tile, work.temp, args.d_lse, 0, 1)
-        total = total - work.temp[0]
-    delta[0] = total
+        delta[1] = work.temp[0]
 
     load_queries(params, work, tile)
     # A NaN that takes part spreads through dS. One that does not must not spread through 0 * NaN.
@@ -129,42 +128,42 @@ def _load_tile(args: BackwardArgs, work: Workspace, tile: Tile) -> None:
     fill(dq, params.d_k, 0.0)
 
 
-@inlined
-def _chunks(d: int) -> int:
-    return max(1, (d + _CHUNK - 1) // _CHUNK)
-
-
-@inlined
-def _multiply_values(params: Params, work: Workspace, tile: Tile, values: Scalars, n: int) -> None:
-    """dO Vᵀ, into the rows of dS."""
-    out, d_out, pitch = _work_parts(params, work)[0], _tile_parts(params, tile)[1], work.value_pitch
-    for chunk in range(_chunks(params.d_v)):
-        i, rescale = chunk * _CHUNK, work.rescale if chunk else at(out, 0)
-        depth = min(_CHUNK, params.d_v - i)
-        gemm(out, rescale, values + i, pitch, n, depth, d_out + i, tile.size, work.prefetches)
-
-
 @separate
 def _score_gradients(
-    params: Params, work: Workspace, tile: Tile, key: int, n: int, kind: int
+    args: BackwardArgs, work: Workspace, tile: Tile, values: Scalars, key: int, n: int, kind: int
 ) -> None:
-    """Scores become the weights after dropout, and dO Vᵀ becomes dS."""
-    scores, drop_mask, d_scores = work.scores, work.temp, _work_parts(params, work)[0]
-    row_max, inverse, delta = tile.row_max[0], tile.row_sum[0], tile.extra[0]
+    """Scores become the weights after dropout, and dS is computed from dO Vᵀ."""
+    params, scores, drop_mask = args.params, work.scores, work.temp
+    d_scores, d_out = _work_parts(params, work)[0], _tile_parts(params, tile)[1]
+    whole_rows = args.has_all_keys != 0 and n == tile.stop - tile.start
+    chunk, pitch = _SHORT_CHUNK if whole_rows else _CHUNK, work.value_pitch
+    gemm_in_chunks(d_scores, values, pitch, n, params.d_v, chunk, d_out, tile.size, work.prefetches)
+    row_max, inverse, delta, d_lse = tile.row_max[0], tile.row_sum[0], tile.extra[0], tile.extra[1]
     dropping = params.dropout.threshold >= 0
-    if kind == FULL and not dropping:
+    if kind == FULL and not dropping and not whole_rows:
         for j in range(n):
             scores[j] = weight = exp(scores[j] - row_max) * inverse
-            d_scores[j] = weight * (d_scores[j] - delta)
+            d_scores[j] = weight * (d_scores[j] - delta + d_lse)
         return
+    # delta comes from the rounded output, so it does not quite cancel against dO Vᵀ. With every
+    # key at hand, the sum of P * (dO Vᵀ - delta) should be 0, and what it holds is delta's error.
+    error = full(scores, 0)
+    if whole_rows and params.options.sinks.address:
+        gather(params, work, tile, work.temp, params.options.sinks, 0, 1)
+        error = error - exp(work.temp[0] - row_max) * inverse * delta
     if dropping:
         write_dropout_mask(params, tile, drop_mask, key, n)
     else:
         fill(drop_mask, n, 1.0)
     for j in range(n):
-        hidden, weight = scores[j] == -inf, exp(scores[j] - row_max) * inverse
-        d_scores[j] = where(hidden, 0, weight * (d_scores[j] * drop_mask[j] - delta))
-        scores[j] = where(hidden, 0, weight * drop_mask[j])
+        hidden = scores[j] == -inf
+        scores[j] = weight = where(hidden, 0, exp(scores[j] - row_max) * inverse)
+        d_scores[j] = centred = where(hidden, 0, fma(d_scores[j], drop_mask[j], 0 - delta))
+        error = fma(weight, centred, error)
+    shift = d_lse - error if whole_rows else d_lse
+    for j in range(n):
+        d_scores[j] = where(scores[j] == 0, d_scores[j] * 0, scores[j] * (d_scores[j] + shift))
+        scores[j] = scores[j] * drop_mask[j]
 
 
 @routine
@@ -221,8 +220,7 @@ def _run_block(args: BackwardArgs, work: Workspace, n_tiles: int, first: int, co
         if kind == EMPTY:
             continue
         _, _, dq, q_panels, d_out_panels = _tile_parts(params, tile)
-        _multiply_values(params, work, tile, work.values.scalars + skip * value_pitch, n)
-        _score_gradients(params, work, tile, key, n, kind)
+        _score_gradients(args, work, tile, work.values.scalars + skip * value_pitch, key, n, kind)
         _add_to_keys(params, work, tile, dv + skip, work.scores, n, d_out_panels, d_v)
         if args.d_bias.address:
             scatter(
@@ -246,18 +244,17 @@ def _run_rows(
     params = args.params
     entry, kv_head = divmod(batch_head, params.heads // params.group)
     n_tiles, start, stop = init_block(params, work, entry, kv_head * params.group, first_row)
-    block = start // params.key_block
-    block += (key_part - block) % args.parts
-    if args.round and block * params.key_block >= stop:
+    block, step = start // params.key_block, args.parts * params.key_block
+    start = (block + (key_part - block) % args.parts) * params.key_block
+    if args.round and start >= stop:
         return
     for index in range(n_tiles):
         _load_tile(args, work, tile_at(work, index))
-    while block * params.key_block < stop:
-        start = block * params.key_block
+    while start < stop:
         first, count = block_keys(params, work, n_tiles, start, min(start + params.key_block, stop))
         if count:
             _run_block(args, work, n_tiles, first, count)
-        block += args.parts
+        start = next_block(params, work, n_tiles, start + step, stop, step)
     for index in range(n_tiles):
         tile = tile_at(work, index)
         delta, _, dq, _, _ = _tile_parts(params, tile)
@@ -265,6 +262,7 @@ def _run_rows(
             dq[i] = dq[i] * params.options.scale
         scatter(params, work, tile, args.dq, 0, dq, params.d_k, args.round > 0)
         if not args.round:
+            delta[0] = delta[0] - delta[1]
             scatter(params, work, tile, args.delta, 0, delta, 1, False)
 
 
@@ -276,7 +274,7 @@ def _zero_keys(
     entry, kv_head = divmod(batch_head, params.heads // params.group)
     base, start = locate(params, x, entry, kv_head), part * params.key_block
     fill(work.staging, _panels(params, d), 0.0)
-    while start < params.n_k:
+    while start < params.n_k and not is_cancelled(work):
         for key in range(start, min(start + params.key_block, params.n_k)):
             write_row(x, base + key * x.row_step, work.staging, d, False)
         start += args.parts * params.key_block
@@ -294,7 +292,7 @@ def _run_job(args: BackwardArgs, work: Workspace, job: int) -> None:
         for turn in range((params.n_rows - 1) // (params.block_rows * args.parts) + 1):
             # Round-robin, back and forth, so that under a causal mask every part has equal work.
             block = turn * args.parts + (args.parts - 1 - part if turn % 2 else part)
-            if block * params.block_rows < params.n_rows:
+            if block * params.block_rows < params.n_rows and not is_cancelled(work):
                 key_part = (part + args.round) % args.parts
                 _run_rows(args, work, batch_head, block * params.block_rows, key_part)
 

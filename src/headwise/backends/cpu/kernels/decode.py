@@ -16,7 +16,7 @@ from .forward import init_job, output_of, save_stats, softmax_and_dropout, zero_
 from .jobs import worker
 from .mask import visible_keys
 from .operands import CACHE_LINE, fill, locate, prefetch_rows
-from .scores import EMPTY, FULL, finish_scores, prepare_scores
+from .scores import EMPTY, FULL, finish_scores, next_block, prepare_scores
 from .softmax import finalize_softmax
 from .tiles import (
     Tile,
@@ -219,7 +219,7 @@ def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
             tile = tile_at(work, index)
             key, n = visible_keys(params, tile, start, min(start + params.key_block, stop))
             _attend_block(params, work, tile, key, n)
-        start += params.key_block
+        start = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
     for index in range(n_tiles):
         _write_tile(args, work, tile_at(work, index), split)
 

@@ -11,8 +11,8 @@ added. Along the way, it issues the queued `prefetches`.
 
 from typing import Any
 
-from ..jit.pointers import Rows, Scalars, load_many, zeros
-from ..jit.routines import inlined, separate
+from ..jit.pointers import Rows, Scalars, at, load_many, on_stack, zeros
+from ..jit.routines import inlined, routine, separate
 from ..jit.simd import add_outer, fma
 from .prefetch import PrefetchQueue, issue_prefetches
 
@@ -91,3 +91,23 @@ def _product(transposed: bool) -> Any:
 
 
 gemm, gemm_transposed = _product(False), _product(True)
+
+
+@routine
+def gemm_in_chunks(
+    out: Rows,
+    a: Scalars,
+    pitch: int,
+    rows: int,
+    depth: int,
+    chunk: int,
+    b: Rows,
+    width: int,
+    prefetches: PrefetchQueue,
+) -> None:
+    """`gemm`, summing `chunk` terms at a time: short sums round less than one long one."""
+    ones = on_stack(out, 1)
+    ones[0] = 1
+    for index in range(max(1, (depth + chunk - 1) // chunk)):
+        i, rescale = index * chunk, ones if index else at(out, 0)
+        gemm(out, rescale, a + i, pitch, rows, min(chunk, depth - i), b + i, width, prefetches)

@@ -2,8 +2,15 @@
 
 from typing import Any
 
+from ..abi import CANCELLED
 from ..jit.pointers import free
-from ..jit.structs import draw_job
+from ..jit.routines import inlined
+from ..jit.structs import draw_job, peek_job
+
+
+@inlined
+def is_cancelled(work: Any) -> bool:
+    return peek_job(work.job_counter) >= CANCELLED
 
 
 def worker(allocate: Any, run_job: Any) -> Any:
@@ -12,6 +19,7 @@ def worker(allocate: Any, run_job: Any) -> Any:
     def run_jobs(args: Any) -> None:
         work = allocate(args)
         if work.address:
+            work.job_counter = args.address
             job = draw_job(args)
             while job < args.n_jobs:
                 run_job(args, work, job)

@@ -7,7 +7,7 @@ and the first holds each lane's id if it is IDS.
 from math import inf
 from typing import Any
 
-from ..abi import ARRAY, IDS, SPAN, MaskTest, Operand, Params
+from ..abi import ARRAY, GAPS, IDS, RUN_KEYS, SPAN, ZEROS, MaskTest, Operand, Params
 from ..jit.pointers import Rows, at, full
 from ..jit.routines import inlined, routine
 from ..jit.simd import Vec, maximum, where
@@ -50,8 +50,28 @@ def _narrow(params: Params, tile: Tile, span: Rows, extents: Operand) -> bool:
     for lane in range(span.lanes):
         extent = at(starts, base + lane_offset(tile, extents, lane))
         starts[lane], stops[lane] = max(starts[lane], extent[0]), min(stops[lane], extent[1])
-        complete &= extent[2] != 0
+        complete &= extent[2] == ZEROS
     return complete
+
+
+@routine
+def _shared_runs(params: Params, tile: Tile, extents: Operand) -> int:
+    """The address of a scanned row's runs, if it has gaps and serves every lane; or else 0."""
+    if not extents.address or (params.group > 1 and extents.head_step):
+        return 0
+    extent = at(tile.bounds.scalars.int32, locate(params, extents, tile.entry, tile.first_head))
+    return (extent + 3).address if extent[2] == GAPS else 0
+
+
+@inlined
+def _run_at(tile: Tile, runs: int, key: int) -> Rows:
+    return at(tile.bounds.scalars.int32, runs) + 2 * (key // RUN_KEYS)
+
+
+@inlined
+def are_zeros(tile: Tile, runs: int, key: int, n: int) -> bool:
+    """Whether these runs show that the keys are all visible, with a bias of 0."""
+    return runs != 0 and _run_at(tile, runs, key)[1] >= key + n
 
 
 @routine
@@ -73,10 +93,10 @@ def _measure_term(params: Params, tile: Tile, term: int) -> None:
 @routine
 def load_mask(params: Params, tile: Tile) -> None:
     tile.start, tile.stop = params.n_k, 0
-    term = 0
+    tile.bias_runs, term = _shared_runs(params, tile, params.bias_extents), 0
     for index in range(params.n_tests):
         test, bounds = mask_test(params, index), tile.bounds.int32 + 2 * index
-        elementwise = False
+        elementwise, runs = False, 0
         if test.kind == SPAN:
             term = index
             bounds[0], bounds[1] = 0, params.n_k
@@ -85,35 +105,78 @@ def load_mask(params: Params, tile: Tile) -> None:
                 _read_integers(params, tile, bounds + 1, test.second)
         elif test.kind == ARRAY:
             elementwise = not _narrow(params, tile, tile.bounds.int32 + 2 * term, test.second)
+            runs = _shared_runs(params, tile, test.second)
         else:
             _read_integers(params, tile, bounds, test.first)
             elementwise = True
-        key_range(tile, index).elementwise = elementwise
+        key_range(tile, index).elementwise, key_range(tile, index).runs = elementwise, runs
         key_range(tile, term).elementwise |= elementwise
         if index + 1 == params.n_tests or (test + 1).kind == SPAN:
             _measure_term(params, tile, term)
 
 
 @routine
+def _next_with_same_id(params: Params, tile: Tile, index: int, key: int) -> int:
+    """The first key from `key` on that has some lane's id; or else n_k or more."""
+    ids, n_k = (tile.bounds.int32 + 2 * index).scalars, params.n_k
+    table = at(ids.int64, locate(params, mask_test(params, index).index, tile.entry, 0))
+    first = n_k
+    for lane in range(tile.size):
+        if lane and ids[lane] == ids[lane - 1]:
+            continue
+        wanted, low, high = ids[lane] * n_k + key, 0, n_k
+        while low < high:
+            middle = (low + high) >> 1
+            low, high = (middle + 1, high) if table[middle] < wanted else (low, middle)
+        if low < n_k:
+            first = min(first, table[low] - wanted + key)
+        if first == key:
+            break
+    return first
+
+
+@routine
+def _skip_gaps(params: Params, tile: Tile, term: int, key: int) -> int:
+    """No key from `key` up to the result passes the term's tests and the bias."""
+    first = max(key, _run_at(tile, tile.bias_runs, key)[0]) if tile.bias_runs else key
+    index = term + 1
+    while index < params.n_tests and mask_test(params, index).kind != SPAN:
+        if key_range(tile, index).runs:
+            first = max(first, _run_at(tile, key_range(tile, index).runs, key)[0])
+        elif mask_test(params, index).kind == IDS:
+            first = max(first, _next_with_same_id(params, tile, index, key))
+        index += 1
+    return first
+
+
+@routine
 def visible_keys(params: Params, tile: Tile, start: int, stop: int) -> tuple[int, int]:
-    """The first key, and the number of keys, of the part of [start, stop) that the spans reach."""
+    """The first key, and the number of keys, of the part of [start, stop) that a lane may see."""
     first, last = stop, start
     for index in range(params.n_tests):
         keys = key_range(tile, index)
-        if mask_test(params, index).kind == SPAN and max(keys.start, start) < min(keys.stop, stop):
-            first, last = min(first, max(keys.start, start)), max(last, min(keys.stop, stop))
+        if mask_test(params, index).kind == SPAN:
+            low, high = max(keys.start, start), min(keys.stop, stop)
+            if low < high and (keys.elementwise or tile.bias_runs):
+                low = _skip_gaps(params, tile, index, low)
+            if low < high:
+                first, last = min(first, low), max(last, high)
     return first, max(last - first, 0)
 
 
 @routine
 def covers(params: Params, tile: Tile, key: int, n: int) -> bool:
     """Whether the mask shows all of these keys to every lane."""
+    whole = False
     for index in range(params.n_tests):
         keys = key_range(tile, index)
-        whole = mask_test(params, index).kind == SPAN and not keys.elementwise
-        if whole and keys.full_start <= key and key + n <= keys.full_stop:
-            return True
-    return False
+        if mask_test(params, index).kind == SPAN:
+            if whole:
+                break
+            whole = keys.full_start <= key and key + n <= keys.full_stop
+        elif keys.elementwise:
+            whole &= are_zeros(tile, keys.runs, key, n)
+    return whole
 
 
 @routine

@@ -11,7 +11,7 @@ from .gemm import gemm_transposed
 from .jobs import worker
 from .mask import visible_keys
 from .operands import all_finite, fill
-from .scores import EMPTY, FULL, block_keys, score_tile
+from .scores import EMPTY, FULL, block_keys, next_block, score_tile
 from .softmax import finalize_softmax
 from .tiles import (
     Tile,
@@ -34,9 +34,8 @@ _WAITING, _STARTED, _WRITTEN = range(3)
 
 @inlined
 def _allocate(args: ForwardArgs) -> Any:
-    return allocate_workspace(
-        args.params, padded(args.params.d_v), 0
-    )  # tile.extra: the output, transposed
+    # tile.extra holds the output, transposed.
+    return allocate_workspace(args.params, padded(args.params.d_v), 0)
 
 
 @routine
@@ -51,11 +50,8 @@ def _prefetch_next(
     args: ForwardArgs, work: Workspace, index: int, n_tiles: int, first: int, end: int
 ) -> None:
     """Queue what is needed right after tile `index` has processed keys [first, end)."""
-    params, tile, following = (
-        args.params,
-        tile_at(work, index),
-        tile_at(work, (index + 1) % n_tiles),
-    )
+    params, tile = args.params, tile_at(work, index)
+    following = tile_at(work, (index + 1) % n_tiles)
     next_key = first if index + 1 < n_tiles else end
     if following.start < next_key + params.key_block and next_key < following.stop:
         if following.stage == _WAITING:
@@ -127,7 +123,7 @@ def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
         first, count = block_keys(params, work, n_tiles, start, end)
         if count:
             _attend_block(args, work, split, n_tiles, first, count, end == stop)
-        start = end
+        start = next_block(params, work, n_tiles, end, stop, params.key_block)
     for index in range(n_tiles):
         if tile_at(work, index).stage != _WRITTEN:  # one that never started saw no key, and gives 0
             _write_tile(args, work, tile_at(work, index), split)

@@ -5,8 +5,8 @@ A row of a dense causal, window or padding mask is described by that range, and 
 
 from math import inf
 
-from ..abi import Operand, ScanArgs
-from ..jit.pointers import Rows, at, on_stack
+from ..abi import GAPS, MIXED, RUN_KEYS, ZEROS, Operand, ScanArgs
+from ..jit.pointers import Rows, Scalars, at, on_stack
 from ..jit.routines import routine
 from ..jit.simd import any_lane
 from ..jit.structs import draw_job
@@ -17,17 +17,21 @@ _CHUNK_ROWS = 16
 
 
 @routine
-def _first_unlike(x: Operand, row: int, start: int, stop: int, value: float, chunk: Rows) -> int:
-    """The first column in [start, stop) that does not hold `value`, or else `stop`."""
+def _find(
+    x: Operand, row: int, start: int, stop: int, value: float, equal: bool, chunk: Rows
+) -> int:
+    """The first column in [start, stop) that equals `value`, or that does not; or else `stop`."""
     n = chunk.lanes  # most rows of a bias differ at once, so start small
     while start < stop:
         n = min(2 * n, _CHUNK_ROWS * chunk.lanes, stop - start)
         read_rows(chunk, 0, x, row + start * x.column_step, 0, 1, n)
         alike = 0
-        while (alike + 1) * chunk.lanes <= n and not any_lane(chunk[alike] != value):
+        while (alike + 1) * chunk.lanes <= n and not any_lane(
+            chunk[alike] == value if equal else chunk[alike] != value
+        ):
             alike += 1
         for i in range(alike * chunk.lanes, n):
-            if chunk.scalars[i] != value:
+            if (chunk.scalars[i] == value) == equal:
                 return start + i
         start += n
     return stop
@@ -37,12 +41,23 @@ def _first_unlike(x: Operand, row: int, start: int, stop: int, value: float, chu
 def _last_visible(x: Operand, row: int, start: int, stop: int, chunk: Rows) -> int:
     """One past the last visible column. Column `start` is known to be visible."""
     while True:
-        first = max(start, stop - 2 * chunk.lanes)  # what `_first_unlike` reads at once
-        if _first_unlike(x, row, first, stop, -inf, chunk) < stop:
+        first = max(start, stop - 2 * chunk.lanes)  # what `_find` reads at once
+        if _find(x, row, first, stop, -inf, False, chunk) < stop:
             while chunk.scalars[stop - 1 - first] == -inf:
                 stop -= 1
             return stop
         stop = first
+
+
+@routine
+def _write_runs(x: Operand, row: int, n: int, runs: Scalars, n_runs: int, chunk: Rows) -> None:
+    visible = nonzero = -1
+    for run in range(n_runs):
+        if visible < run * RUN_KEYS:
+            visible = _find(x, row, run * RUN_KEYS, n, -inf, False, chunk)
+        if nonzero < run * RUN_KEYS:
+            nonzero = _find(x, row, run * RUN_KEYS, n, 0.0, False, chunk)
+        runs[2 * run], runs[2 * run + 1] = visible, nonzero
 
 
 def kernel(args: ScanArgs) -> None:
@@ -53,11 +68,15 @@ def kernel(args: ScanArgs) -> None:
             batch_head, query = divmod(index, args.n_rows)
             entry, head = divmod(batch_head, args.heads)
             row = locate(args, x, entry, head) + query * x.row_step
-            start = _first_unlike(x, row, 0, n, -inf, chunk)
-            stop = zeros_end = _first_unlike(x, row, start, n, 0.0, chunk)
-            if _first_unlike(x, row, stop, n, -inf, chunk) < n:
+            start = _find(x, row, 0, n, -inf, False, chunk)
+            stop = zeros_end = _find(x, row, start, n, 0.0, False, chunk)
+            if _find(x, row, stop, n, -inf, False, chunk) < n:
                 stop = _last_visible(x, row, start, n, chunk)
             spread = args.n_k if n == 1 else 1  # one column stands for every key
-            extent = at(chunk.scalars.int32, args.extents.address) + 3 * index
-            extent[0], extent[1], extent[2] = start * spread, stop * spread, stop == zeros_end
+            extent = at(chunk.scalars.int32, args.extents.address) + (3 + 2 * args.n_runs) * index
+            extent[0], extent[1] = start * spread, stop * spread
+            extent[2] = ZEROS if stop == zeros_end else MIXED
+            if args.n_runs and _find(x, row, zeros_end, stop, -inf, True, chunk) < stop:
+                extent[2] = GAPS
+                _write_runs(x, row, n, extent + 3, args.n_runs, chunk)
         job = draw_job(args)

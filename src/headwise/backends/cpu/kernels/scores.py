@@ -8,18 +8,28 @@ from math import inf
 
 from ..abi import Params
 from ..jit.elementary import tanh
-from ..jit.pointers import Rows, at, full
-from ..jit.routines import routine
+from ..jit.pointers import Rows, full
+from ..jit.routines import inlined, routine
 from ..jit.simd import Vec, absolute, any_lane, fma, where
 from . import mask
 from .dropout import seed_lanes
-from .gemm import gemm
+from .gemm import gemm_in_chunks
+from .jobs import is_cancelled
+from .operands import round_up
 from .tiles import Tile, Workspace, gather, place_tile, tile_at
 
 EMPTY = 0  # no lane sees any of the keys
 FULL = 1  # every lane sees them all, with no bias
 PARTIAL = 2  # one span for each lane describes the mask
 ADDITIVE = 3  # work.additive is an additive mask, with the bias in it
+
+_SHORT_CHUNK = 16
+
+
+@inlined
+def has_few_keys(params: Params, tile: Tile) -> bool:
+    """With few keys, rounding errors do not average out, and it is cheap to take more care."""
+    return tile.stop - tile.start <= params.key_block
 
 
 @routine
@@ -42,6 +52,26 @@ def init_block(
         tile.row_max[0], tile.row_sum[0] = -inf, 0
         start, stop = min(start, tile.start), max(stop, tile.stop)
     return n_tiles, start, stop
+
+
+@routine
+def next_block(
+    params: Params, work: Workspace, n_tiles: int, start: int, stop: int, step: int
+) -> int:
+    """The first of the key blocks at start, start + step... that a tile may see, or else `stop`.
+
+    Every loop over keys comes through here, so this is also where a cancelled job ends.
+    """
+    if start >= stop or is_cancelled(work):
+        return stop
+    first = stop
+    for index in range(n_tiles):
+        first = min(first, mask.visible_keys(params, tile_at(work, index), start, stop)[0])
+        if first < start + params.key_block:
+            return start
+    return (
+        stop if first == stop else start + round_up(first - first % params.key_block - start, step)
+    )
 
 
 @routine
@@ -73,18 +103,19 @@ def prepare_scores(params: Params, work: Workspace, tile: Tile, key: int, n: int
     if not n:
         return EMPTY
     covered = mask.covers(params, tile, key, n)
-    if not tile.biased:
+    biased = tile.biased != 0 and not mask.are_zeros(tile, tile.bias_runs, key, n)
+    if not biased:
         if covered:
             return FULL
         if not mask.key_range(tile, 0).elementwise and params.n_terms == 1:
             return PARTIAL
     additive, union = work.additive, work.union
-    if tile.biased:
+    if biased:
         gather(params, work, tile, additive, params.options.bias, key, n)
     if not covered:
         mask.write_mask(params, work, tile, key, n)
         for j in range(n):
-            additive[j] = where(union[j] == 0, additive[j], -inf) if tile.biased else union[j]
+            additive[j] = where(union[j] == 0, additive[j], -inf) if biased else union[j]
     for j in range(n):
         if any_lane(additive[j] != -inf):
             return ADDITIVE
@@ -129,16 +160,10 @@ def score_tile(
     kind = prepare_scores(params, work, tile, key, n)
     if kind != EMPTY:
         scores, keys = work.scores, work.keys.scalars + (key - first) * work.key_pitch
-        gemm(
-            scores,
-            at(scores, 0),
-            keys,
-            work.key_pitch,
-            n,
-            params.d_k,
-            tile.q,
-            tile.size,
-            work.prefetches,
+        d_k = params.d_k
+        chunk = _SHORT_CHUNK if has_few_keys(params, tile) else d_k + 1
+        gemm_in_chunks(
+            scores, keys, work.key_pitch, n, d_k, chunk, tile.q, tile.size, work.prefetches
         )
         finish_scores(params, work, tile, key, n, kind, d_softcap)
     return kind

@@ -11,10 +11,10 @@ from ..jit.elementary import exp
 from ..jit.pointers import Rows, at, full
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import absolute, any_lane, fma, max_lanes, maximum, sum_lanes, where
-from .jobs import worker
+from .jobs import is_cancelled, worker
 from .mask import visible_keys
 from .operands import fill, locate, transpose, write_row
-from .scores import EMPTY, block_keys, init_block, relative_positions, score_tile
+from .scores import EMPTY, block_keys, init_block, next_block, relative_positions, score_tile
 from .softmax import finalize_softmax, online_softmax, safe_max
 from .tiles import Tile, Workspace, allocate_workspace, load_queries, padded, read_keys, tile_at
 
@@ -160,7 +160,7 @@ def _pass_over_keys(
     params = args.params
     while start < stop:
         first, count = block_keys(params, work, n_tiles, start, min(start + params.key_block, stop))
-        start += params.key_block
+        start = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
         read_keys(
             params, tile_at(work, 0), work.keys, work.key_pitch, params.k, first, count, params.d_k
         )
@@ -205,7 +205,7 @@ def _run_job(args: SummarizeArgs, work: Workspace, job: int) -> None:
     batch_head, part = divmod(job, args.parts)
     entry, head = divmod(batch_head, params.heads)
     first_row = part * params.block_rows
-    while first_row < params.n_rows:
+    while first_row < params.n_rows and not is_cancelled(work):
         n_tiles, start, stop = init_block(params, work, entry, head, first_row)
         start -= start % params.key_block
         for index in range(n_tiles):

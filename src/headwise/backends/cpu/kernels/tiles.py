@@ -25,6 +25,7 @@ class Tile(Struct):
     start: int  # no lane sees a key outside [start, stop)
     stop: int
     biased: int  # whether the bias is anything but 0 inside the spans
+    bias_runs: int  # as KeyRange.runs
     stage: int  # for the kernel's own use
     heads: RowsField  # int32, as are the next three
     queries: RowsField
@@ -47,6 +48,7 @@ class KeyRange(Struct):
     full_start: int  # every lane's span covers [full_start, full_stop)
     full_stop: int
     elementwise: int  # whether the test, or any test of the term, must look at each element
+    runs: int  # of an ARRAY with gaps that every lane shares: the address of its runs, or else 0
 
 
 @struct
@@ -54,6 +56,7 @@ class Workspace(Struct):
     """One thread's scratch memory."""
 
     memory: int
+    job_counter: int  # its address
     tiles: int
     tile_bytes: int
     pitch: int  # scalars from one row of `staging` to the next
