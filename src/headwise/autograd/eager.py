@@ -51,8 +51,7 @@ class _Attention(torch.autograd.Function):
             pairs = zip(function.captured, held[len(ctx.held) :], strict=False)
             values = tuple(tensor if number is None else number for number, tensor in pairs)
             options = options._replace(score_mod=Traced(function.text, values, tuple(slots)))
-        d_out = torch.zeros_like(out) if d_out is None else gradients.readable("d_out", d_out)
-        d_lse = None if d_lse is None else gradients.readable("d_lse", d_lse)
+        d_out = torch.zeros_like(out) if d_out is None else d_out
         upstream = out, stats, d_out, d_lse, ctx.needs_input_grad[3]
         run = ops.backward if _is_watched(d_out, d_lse) else gradients.backward
         grads = run(*upstream, q, k, v, options, ctx.backend)

@@ -16,6 +16,12 @@ SPAN, ARRAY, IDS, FUNCTION = range(4)
 BLOCK_QUERIES, BLOCK_KEYS = 64, 32
 SHOWS, HIDES = 1, 2
 
+# What a scanned row holds between its first and last visible keys. See ScanArgs.
+MIXED, ZEROS, GAPS = range(3)
+RUN_KEYS = 32  # divides every key block
+
+CANCELLED = 2**62  # a job counter from here on tells running jobs to stop
+
 if TYPE_CHECKING:
     Axes: TypeAlias = Any
 else:
@@ -51,6 +57,7 @@ class Operand(Struct):
     row_step: int
     head_step: int
     lead_steps: Axes
+    extent: int  # see arrays.extent; only Python reads it
 
 
 @struct
@@ -88,6 +95,7 @@ class MaskTest(Struct):
     kind: int
     first: Operand  # the starts; the boolean array; the queries' ids; the table of blocks
     second: Operand  # the stops; the array's extents, if it was scanned; the keys' ids; the extents
+    index: Operand  # for IDS: id * n_k + key for every key, sorted
     closure: int  # the address of a FUNCTION's
 
 
@@ -138,7 +146,6 @@ class Params(Struct):
     n_terms: int
     n_tests: int
     tests: int  # the address of that many MaskTests
-    n_functions: int  # among them
     score_mod: int  # the address of its Closure, or 0
     n_buffers: int  # the most that a function's routine needs
 
@@ -166,6 +173,7 @@ class ForwardArgs(KernelArgs):
 class BackwardArgs(KernelArgs):
     parts: int
     round: int
+    has_all_keys: int  # 0 for a block of a longer call
     group_size: int
     groups: int  # the address of (groups, group_size) numbers, each entry * kv_heads + kv_head
     out: Operand
@@ -231,4 +239,7 @@ class ScanArgs(KernelArgs):
     n_columns: int
     n_k: int
     array: Operand
-    extents: Operand  # int32 rows of: first visible key, one past the last, whether all 0 between
+    # int32 rows of: the first visible key, one past the last, and MIXED, ZEROS or GAPS. With GAPS,
+    # two numbers follow for every RUN_KEYS keys: the next key that is visible, and that is not 0.
+    extents: Operand
+    n_runs: int  # 0 unless one row serves every query

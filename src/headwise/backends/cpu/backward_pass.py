@@ -47,9 +47,11 @@ def backward(
     args.n_jobs, args.parts = len(groups) * plan.parts, plan.parts
     d_captured = closures.Gradients(problem, args.n_jobs)
     d_captured.pack(args.params, alive)
+    args.has_all_keys = not problem.is_block
+    slow = schedule.is_slow(3 * schedule.work(sizes), sizes, problem.terms, dq.itemsize, n_threads)
     for index in range(plan.parts):
         args.next_job, args.round = 0, index
-        threads.run(disk_cache.load("backward", q), args, n_threads)
+        threads.run(disk_cache.load("backward", q), args, n_threads, slow)
     return dq, dk, dv, d_bias, *d_captured.totals(), delta[..., 0]
 
 

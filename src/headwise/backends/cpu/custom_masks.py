@@ -30,6 +30,7 @@ from headwise.core.expression.graph import Traced
 _MAX_SCANS = 16
 _SCANNED_KEYS = 3 * BLOCK_KEYS  # at each call of the routine
 _WORK_PER_PAIR = 16  # in multiply-adds
+_SLOW_WORK = 2**33
 
 _scans: dict[Any, tuple[np.ndarray, np.ndarray]] = {}
 
@@ -44,8 +45,7 @@ def pack(params: Params, function: Traced, q: Array, alive: list[Any]) -> MaskTe
             _scans.clear()
         _scans[key] = found
     alive += found
-    params.n_functions += 1
-    return MaskTest(FUNCTION, *map(operand, found), ctypes.addressof(closure))
+    return MaskTest(FUNCTION, *map(operand, found), closure=ctypes.addressof(closure))
 
 
 def _scan(
@@ -67,8 +67,9 @@ def _scan(
     params.offset, params.offsets, params.n_buffers = call.offset, call.offsets, call.n_buffers
     params.block_rows = isa.current().lanes(arrays.accumulation_bytes(q))
     params.key_block = _SCANNED_KEYS
-    n_threads = threads.worth(_WORK_PER_PAIR * batch * heads * n_q * n_k)
-    threads.run(disk_cache.load("function_scan", q), args, n_threads)
+    work = _WORK_PER_PAIR * batch * heads * n_q * n_k
+    n_threads = threads.worth(work)
+    threads.run(disk_cache.load("function_scan", q), args, n_threads, slow=work > _SLOW_WORK)
     if closure.faults:
         closures.raise_fault(closure, function)
     return blocks, extents

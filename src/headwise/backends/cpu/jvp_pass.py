@@ -30,10 +30,12 @@ def jvp(
     packing.pack(args.params, problem, alive)
     if problem.options.score_mod is not None:
         closures.pack_tangents(args.params, problem, captured, alive)
-    n_threads, width = threads.worth(2 * schedule.work(sizes)), isa.current()
-    block_rows = schedule.plan_jvp(sizes, width, arrays.accumulation_bytes(q), n_threads)
+    work, width = 3 * schedule.work(sizes), isa.current()
+    n_threads = threads.worth(work)
+    block_rows = schedule.plan_jvp(sizes, width, sums.itemsize, n_threads)
     args.params.block_rows, args.params.key_block = block_rows, width.key_block
     blocks = math.ceil(args.params.n_rows / block_rows)
     args.n_jobs = math.prod(sizes.lead) * sizes.kv_heads * blocks
-    threads.run(disk_cache.load("jvp", q), args, n_threads)
+    slow = schedule.is_slow(work, sizes, problem.terms, sums.itemsize, n_threads)
+    threads.run(disk_cache.load("jvp", q), args, n_threads, slow)
     return sums, d_lse[..., 0]

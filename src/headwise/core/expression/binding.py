@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.core.arrays import Array, Space, is_tensor
+from headwise.core.arrays import Array, Space, in_storage, is_tensor
 from headwise.core.expression.graph import Traced, require_torch
 
 
@@ -36,6 +36,7 @@ def bind(
     for x in filter(is_tensor, function.captured):
         if not x.is_cpu:
             raise ValueError(f"{name} captures a tensor on {x.device}, but q is on the CPU")
+        in_storage(x)
     *lead, heads, _, n_k = (1, *scores) if len(scores) == 2 else scores
     b = np.arange(lead[-1]).reshape(-1, 1, 1, 1) if lead else np.zeros(1, np.int64)
     h = np.arange(heads).reshape(-1, 1, 1) if len(scores) > 2 else np.zeros(1, np.int64)

@@ -17,8 +17,16 @@ from .simd import I32, I64
 
 _I16 = ir.IntType(16)
 _STORED = {
-    "bool": I8, "uint8": I8, "int8": I8, "int16": _I16, "int32": I32, "int64": I64,
-    "float16": _I16, "bfloat16": _I16, "float32": ir.FloatType(), "float64": ir.DoubleType(),
+    "bool": I8,
+    "uint8": I8,
+    "int8": I8,
+    "int16": _I16,
+    "int32": I32,
+    "int64": I64,
+    "float16": _I16,
+    "bfloat16": _I16,
+    "float32": ir.FloatType(),
+    "float64": ir.DoubleType(),
 }
 
 

@@ -5,12 +5,12 @@ A job is one row of the table, which starts as zeros.
 
 from typing import Any
 
-from ..abi import BLOCK_KEYS, BLOCK_QUERIES, HIDES, SHOWS, FunctionScanArgs
+from ..abi import BLOCK_KEYS, BLOCK_QUERIES, HIDES, MIXED, SHOWS, ZEROS, FunctionScanArgs
 from ..jit.pointers import at, full
 from ..jit.routines import inlined
 from ..jit.simd import any_lane, where
 from .functions import closure_at, run_function
-from .jobs import worker
+from .jobs import is_cancelled, worker
 from .operands import fill, locate
 from .tiles import Tile, Workspace, allocate_workspace, lane_offset, place_tile, tile_at
 
@@ -46,7 +46,7 @@ def _scan_tile(args: FunctionScanArgs, work: Workspace, tile: Tile, table_row: i
     for lane in range(tile.size):
         extent = at(found.scalars, base + lane_offset(tile, args.extents, lane))
         extent[0], extent[1] = found.scalars[lane], (found + 1).scalars[lane]
-        extent[2] = (found + 2).scalars[lane] >= extent[1] - extent[0]
+        extent[2] = ZEROS if (found + 2).scalars[lane] >= extent[1] - extent[0] else MIXED
 
 
 @inlined
@@ -56,7 +56,7 @@ def _run_job(args: FunctionScanArgs, work: Workspace, job: int) -> None:
     entry, head = divmod(batch_head, params.heads)
     table_row = locate(params, args.blocks, entry, head) + block * args.blocks.row_step
     query = block * BLOCK_QUERIES
-    while query < min((block + 1) * BLOCK_QUERIES, params.n_q):
+    while query < min((block + 1) * BLOCK_QUERIES, params.n_q) and not is_cancelled(work):
         place_tile(params, tile, entry, head, query)
         _scan_tile(args, work, tile, table_row)
         query += tile.q.lanes

@@ -20,7 +20,7 @@ from .gemm import gemm, gemm_transposed
 from .jobs import worker
 from .mask import visible_keys
 from .operands import all_finite, fill
-from .scores import EMPTY, block_keys, init_block, score_tile
+from .scores import EMPTY, block_keys, init_block, next_block, score_tile
 from .softmax import safe_max
 from .tiles import (
     Tile,
@@ -180,7 +180,7 @@ def _run_job(args: JvpArgs, work: Workspace, job: int) -> None:
         first, count = block_keys(params, work, n_tiles, start, min(start + params.key_block, stop))
         if count:
             _run_block(args, work, n_tiles, first, count)
-        start += params.key_block
+        start = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
     for index in range(n_tiles):
         tile = tile_at(work, index)
         d_lse, _, sums = _tile_parts(params, tile)
