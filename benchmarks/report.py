@@ -39,6 +39,7 @@ def page(sections: Sections) -> str:
         ),
         "costs": block(_costs, {"startup": "Start-up", "memory": "Peak memory"}),
         "seeing": block(_seeing, {"summarize": "Times against attention", "seeing": "The rest"}),
+        "variants": block(_variants, {"variants": ""}),
         "ring": block(_ring, {"ring": ""}),
         "bandwidth": block(_bandwidth, {"limits": ""}),
         "versions": _versions(sections),
@@ -60,6 +61,7 @@ def section(sections: Sections, name: str) -> str:
         "threads": partial(_speedups, sides=("Two threads", "One thread")),
         "summarize": partial(_speedups, sides=("attention", "summarize")),
         "ring": _ring,
+        "variants": _variants,
         **dict.fromkeys(("models", "long-prefill"), _models),
         **dict.fromkeys(("startup", "memory", "seeing"), _costs),
     }
@@ -204,6 +206,15 @@ def _costs(*sections: Records) -> str:
         return [r["inputs"], f"{r['value']:.3g} {r['unit']}{file}"]
 
     return _table(["What", "Measured"], [line(r) for records in sections for r in records])
+
+
+def _variants(records: Records) -> str:
+    paired = [[r["inputs"], r["peer"], *_times(r), _ratio(r)] for r in records if "peer" in r]
+    others = [r for r in records if "peer" not in r]
+    tables = (
+        [_table(["Work", "Peer", "headwise", "Peer's time", "Ratio"], paired)] if paired else []
+    )
+    return "\n\n".join(tables + ([_costs(others)] if others else []))
 
 
 def _seeing(summarize: Records, seeing: Records) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import kernels, memory, models, ring, seeing, startup, sweep
+from benchmarks import kernels, memory, models, ring, seeing, startup, sweep, variants
 from benchmarks.jobs import Job, Plan
 
 
@@ -31,6 +31,7 @@ SECTIONS: dict[str, Callable[[Plan], list[Job]]] = {
     "sweep": sweep.sweep,
     "startup": startup.startup,
     "memory": memory.memory,
+    "variants": variants.variants,
     "models": models.models,
     "ring": ring.ring,
     "peers": kernels.peers,
