@@ -269,8 +269,12 @@ HIGHER = {
     "hessian": lambda f, x: func.hessian(f)(x),
     "jacfwd twice": lambda f, x: func.jacfwd(func.jacfwd(f))(x),
     "jacrev of jacfwd": lambda f, x: func.jacrev(func.jacfwd(f))(x),
+    "jvp of vmap": lambda f, x: func.jvp(func.vmap(f), (x[:, None],), (x[:, None],)),
     "third": lambda f, x: func.jvp(func.grad(lambda x: func.jvp(f, (x,), (x,))[1]), (x,), (x,)),
     "vectorized hessian": lambda f, x: torch.autograd.functional.hessian(f, x, vectorize=True),
+    "vectorized forward": lambda f, x: torch.autograd.functional.jacobian(
+        f, x, vectorize=True, strategy="forward-mode"
+    ),
     "hvp": lambda f, x: torch.autograd.functional.hvp(f, x, x),
     "jvp by two vjps": lambda f, x: torch.autograd.functional.jvp(f, x, x),
 }

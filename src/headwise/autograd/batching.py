@@ -40,6 +40,21 @@ def backward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any)
     return tuple(grads), (*[0] * n_mapped, *[None] * (6 - n_mapped))
 
 
+def under_legacy_vmap(function: Callable[..., Any], *arguments: Any) -> Sequence[Tensor]:
+    """Call it for each entry if `vectorize=True` has batched an argument, which no rule sees."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    axes = [0 if isinstance(x, Tensor) and is_batched(x) else None for x in arguments]
+    if 0 not in axes:
+        return function(*arguments)
+    private: Any = torch._C
+    private._vmapmode_increment_nesting()
+    level = private._vmapmode_decrement_nesting()
+    pairs = zip(arguments, axes, strict=True)
+    plain = [x if axis is None else torch._remove_batch_dim(x, level, 0, 0) for x, axis in pairs]
+    results, _ = one_by_one(function, len(plain[axes.index(0)]), axes, plain)
+    return [torch._add_batch_dim(x, 0, level) for x in results]
+
+
 def _can_fold(call: OpArgs, mapped: Any) -> bool:
     """Whether one call with one more leading axis gives the same as a call for each entry."""
     shared = [

@@ -61,7 +61,7 @@ class Derivative:
 
 
 def compute(derivative: Derivative, operands: Sequence[Any]) -> Sequence[Tensor]:
-    return _Blockwise.apply(derivative, *operands)
+    return batching.under_legacy_vmap(_Blockwise.apply, derivative, *operands)
 
 
 def pull_back(
@@ -185,7 +185,7 @@ def _layouts(
 def _part(x: Tensor, axes: Axes, queries: slice, keys: slice) -> Tensor:
     for axis, part in zip(axes, (queries, keys), strict=True):
         if axis is not None and x.ndim >= -axis and x.shape[axis] != 1:
-            x = x[(..., part, *[slice(None)] * (-axis - 1))]
+            x = x[..., part] if axis == -1 else x[..., part, :]
     return x
 
 
@@ -193,7 +193,7 @@ def _part(x: Tensor, axes: Axes, queries: slice, keys: slice) -> Tensor:
 def _plain_autograd(q: Tensor) -> Iterator[None]:
     """Without the caller's autocast, and the hooks with which checkpointing drops saved tensors."""
     with ExitStack() as stack, torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
-        if torch._C._autograd._saved_tensors_hooks_is_enabled():
+        if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
             )

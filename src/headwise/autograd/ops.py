@@ -125,12 +125,11 @@ def _run_backward(upstream: Sequence[Any], flat: Sequence[Any]) -> tuple[Tensor,
 def _backward(upstream: Sequence[Any], flat: Sequence[Any]) -> Sequence[Tensor]:
     if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot trace _Gradients
         return _run_backward(upstream, flat)
-    return _Gradients.apply(upstream[0].detach(), *upstream[1:], *flat)
+    return _Gradients.apply(upstream[0].detach(), upstream[1].detach(), *upstream[2:], *flat)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     out, _lse, stats = output
-    ctx.mark_non_differentiable(stats)
     higher.save(ctx, [out, stats, *inputs])
 
 
@@ -142,6 +141,7 @@ def _differentiate(ctx: Any, needs: Sequence[bool], d_out: Any, d_lse: Any) -> t
 
 
 def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.mark_non_differentiable(output[2])
     _save(ctx, spread(OpArgs(*inputs)), output)
 
 
@@ -172,7 +172,8 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *given: Any) -> tuple[Any, ...]:
         out, stats, *flat = higher.saved(ctx)
-        return *tangents.jvp(out, stats, flat, given), None
+        # Under vmap an output cannot be marked as having no derivative, so stats get zeros.
+        return *tangents.jvp(out, stats, flat, given), torch.zeros_like(stats)
 
 
 class _Gradients(torch.autograd.Function):
@@ -191,7 +192,6 @@ class _Gradients(torch.autograd.Function):
         places = schema.captured_places(inputs[5:])
         by = [0, 1, 2, 3 if inputs[4] else None, None if call.sinks is None else 4]
         by += [places[slot] for slot in schema.differentiated(call)]
-        ctx.mark_non_differentiable(*[x for x, i in zip(output, by, strict=True) if i is None])
         ctx.present = [index for index, place in enumerate(by) if place is not None]
         given = [0] if inputs[3] is None else [0, 1]
         ctx.vjp_of_call = Derivative.attention(inputs[5:]).vjp(
@@ -208,10 +208,12 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        operands, own = ([x[i] for i in ctx.places] for x in (higher.saved(ctx), given))
+        inputs = higher.saved(ctx)
+        operands, own = ([x[i] for i in ctx.places] for x in (inputs, given))
         results = higher.push_forward(ctx.vjp_of_call, operands, own)
         found = dict(zip(ctx.present, results, strict=True))
-        return tuple(map(found.get, range(max(5, ctx.present[-1] + 1))))
+        count = max(5, ctx.present[-1] + 1)
+        return tuple(found[i] if i in found else operands[0].new_empty(0) for i in range(count))
 
 
 forward_op.register_autograd(_differentiate_op, setup_context=_save_for_op)

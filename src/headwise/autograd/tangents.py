@@ -26,7 +26,9 @@ def jvp(out: Tensor, stats: Tensor, flat: Sequence[Any], tangents: Sequence[Any]
     if not gradients.keeps_wide_output(flat[0], schema.gather(flat).backend):
         return higher.push_forward(call, flat, tangents)
     by = call.chosen(tangents)
-    return _Tangents.apply(out.detach(), stats, call.jvp(by), *flat, *[tangents[i] for i in by])
+    return _Tangents.apply(
+        out.detach(), stats.detach(), call.jvp(by), *flat, *[tangents[i] for i in by]
+    )
 
 
 @torch.library.custom_op(

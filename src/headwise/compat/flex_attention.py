@@ -103,7 +103,7 @@ def create_block_mask(
     listed, full = torch.cat(some, 2), torch.cat(every, 2)
     lists = (*_listed(listed & ~full), *_listed(full)) if separate_full_blocks else _listed(listed)
     sizes: dict[str, Any] = {"BLOCK_SIZE": (rows, columns), "seq_lengths": (Q_LEN, KV_LEN)}
-    return BlockMask.from_kv_blocks(*lists, mask_mod=mask_mod, **sizes)  # type: ignore[arg-type, misc]
+    return BlockMask.from_kv_blocks(*lists, mask_mod=mask_mod, **sizes)  # type: ignore[misc]
 
 
 def _from_query(mask_mod: Callable[..., Any], first: int) -> Callable[..., Any]:

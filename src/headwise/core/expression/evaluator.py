@@ -30,7 +30,7 @@ def modified_scores(function: Traced, scores: Array, visible: Array) -> Array:
 
 def shown(function: Traced, model: Array) -> Array:
     """A custom mask as a dense array, in the library of `model`."""
-    with torch.no_grad():
+    with torch.no_grad(), torch._C._DisableFuncTorch():  # whose tensors NumPy could not take
         return like(_evaluate("the custom mask", function, torch.tensor(True)), model)
 
 

@@ -102,8 +102,7 @@ class _Recorded:
     def __torch_function__(
         cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = "Tensor.where" if function is Tensor.where else function.__name__
-        return apply(name, *args, **(kwargs or {}))
+        return apply(_name_of(function), *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -155,6 +154,23 @@ class Subtensor(_Recorded):
 
     def __getitem__(self, index: Any) -> Any:
         return apply("getitem", self, index)
+
+
+class Recording(torch.overrides.TorchFunctionMode):
+    """For torch.compile, which would not look for symbols inside a tuple of indices."""
+
+    def __torch_function__(
+        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if tape_of([*args, *kwargs.values()]) is None:
+            return function(*args, **kwargs)
+        return apply(_name_of(function), *args, **kwargs)
+
+
+def _name_of(function: Any) -> str:
+    """Unlike torch.where, the method takes the condition second."""
+    return "Tensor.where" if function is Tensor.where else function.__name__
 
 
 def apply(name: str, *args: Any, **kwargs: Any) -> Any:

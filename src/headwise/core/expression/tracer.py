@@ -5,7 +5,8 @@ from typing import Any
 
 from headwise.core.expression import operations  # noqa: F401  it fills the table of operations
 from headwise.core.expression.graph import INDICES, Traced, is_float, to_text
-from headwise.core.expression.symbols import Tape
+from headwise.core.expression.symbols import Recording, Tape
+from headwise.core.tracing import is_compiling
 
 
 def trace_score_mod(function: Any, dtype: str) -> Traced:
@@ -29,8 +30,13 @@ def _call(tape: Tape, function: Any, parameters: dict[str, str]) -> Any:
     expected = f"{tape.name} must be a function of ({', '.join(parameters)})"
     if not callable(function):
         raise TypeError(f"{expected}, not {type(function).__name__}")
+    symbols = [tape.record(name, dtype) for name, dtype in parameters.items()]
     try:
-        result = function(*[tape.record(name, dtype) for name, dtype in parameters.items()])
+        if is_compiling():
+            with Recording():
+                result = function(*symbols)
+        else:
+            result = function(*symbols)
     except TypeError:
         signature = inspect.signature(getattr(function, "forward", function))
         try:

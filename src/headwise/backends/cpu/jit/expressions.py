@@ -70,6 +70,10 @@ def _graph(spec: Any) -> Graph:
     return *graph[:-1], *faults, graph[-1]
 
 
+def _offset(field: str) -> int:
+    return getattr(Closure, field).offset
+
+
 class _Values(dict[int, Any]):
     """The nodes' values at one place in the routine. Each is emitted when it is first asked for."""
 
@@ -267,7 +271,7 @@ class _TileRoutine:
         b, closure = self.b, self.given["closure"]
         faulty = b.icmp_signed("!=", faulty_key, like(faulty_key, 0))
         with b.if_then(any_lane(b, faulty), likely=False):
-            counter = pointer(b, b.add(closure, I64(Closure.faults.offset)), I64)
+            counter = pointer(b, b.add(closure, I64(_offset("faults"))), I64)
             earlier = b.atomic_rmw("or", counter, I64(1), "monotonic")
             with b.if_then(b.icmp_signed("==", earlier, I64(0))):
                 lane = b.cttz(b.bitcast(faulty, ir.IntType(self.lanes)), I1(1))
@@ -276,7 +280,7 @@ class _TileRoutine:
                 )
                 pair = aligned(b, [self.batch_entry, self.heads, self.positions, keys])
                 for place in range(len(INDICES)):
-                    address = b.add(closure, I64(Closure.fault.offset + 8 * place))
+                    address = b.add(closure, I64(_offset("fault") + 8 * place))
                     write(b, address, b.extract_element(pair[place], lane))
 
     def _target_frequency(self, accumulate: int) -> str:
@@ -307,7 +311,7 @@ class _TileRoutine:
         return value
 
     def _closure(self, name: str) -> Any:
-        return read(self.b, self.given["closure"], skip=getattr(Closure, name).offset)
+        return read(self.b, self.given["closure"], skip=_offset(name))
 
     def _spread(self, scalar: Any) -> Any:
         return widened(self.b, single(self.b, scalar), self.lanes)
