@@ -28,6 +28,7 @@ def _size(meaning: str, least: int = 1) -> Any:
 
 
 def explain(
+    ctx: typer.Context,
     text: Annotated[
         str | None, typer.Argument(help=f'The input. By default "{untrained.TEXT}".')
     ] = None,
@@ -55,11 +56,16 @@ def explain(
     """Compute multi-head attention on a text, step by step."""
     out = console.stdout()
     if why == "list":
+        _refuse_all_but(ctx, "why", "as_json")
         listing = questions.listing(out.width)
         console.print_json({"topics": listing.facts}) if as_json else _show(listing)
         return
     if why is not None:
         questions.choose(why)  # a wrong topic is refused before a model is loaded
+
+    if head is not None and follow is None and (why is not None or html is not None or as_json):
+        view = "--why" if why is not None else "--json" if as_json else "--html"
+        raise ValueError(f"--head has no effect on {view}; leave it out, or add --follow")
 
     given = _input(text, ids, tokens, batch)
     sizes = {"d_model": d_model, "d_head": d_head, "d_value": d_value, "d_out": d_out}
@@ -94,6 +100,14 @@ def explain(
         _show(*screens.values())
     elif html is None:
         _show(walkthrough.narrate(record, out.width, head, cli=True))
+
+
+def _refuse_all_but(ctx: typer.Context, *used: str) -> None:
+    for parameter in ctx.command.params:
+        value = ctx.params[str(parameter.name)]
+        if parameter.name not in used and value is not None and value is not False:
+            given = "a text" if parameter.name == "text" else parameter.opts[0]
+            raise ValueError(f"--why list only lists the topics, so it cannot be used with {given}")
 
 
 def _show(*screens: Screen) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import headwise
@@ -141,7 +140,7 @@ def _add_loss_changes(network: Any, inputs: Any, heads: list[dict[str, Any]], mo
 
     pairs = list(dict.fromkeys((head["layer"], head["head"]) for head in heads))
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True)) as bar:
+    with Progress(*columns, console=console.stderr()) as bar:
         task = bar.add_task("Ablating heads", total=len(pairs))
         loss, changes = importance.loss_changes(
             network, inputs, pairs, mode, lambda: bar.advance(task)
