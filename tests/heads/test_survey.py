@@ -280,3 +280,25 @@ def test_bert_has_the_next_token_head_that_clark_and_others_found():
     )
     layer = headwise.survey(pretrained.load_model(name), layers=[2], **text).layers[2]
     assert layer.labels[0] == ["next_token"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("layer", "layers"), ("row", "rows"), ("topk", "top_k"), ("tokeniser", "tokenizer")],
+)
+def test_a_near_miss_of_a_keyword_is_refused(typed, meant):
+    with pytest.raises(TypeError, match=f"{typed!r}; did you mean {meant!r}"):
+        headwise.survey(tiny.build("gpt2"), input_ids=tiny.ids(1, 4), **{typed: 1})
+
+
+def test_other_keywords_and_those_that_forward_names_reach_the_model():
+    class Echo(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = headwise.nn.MultiHeadAttention(4, 1)
+
+        def forward(self, layer, **rest):
+            self.attention(torch.ones(1, 2, 4))
+            return layer, rest
+
+    assert headwise.survey(Echo(), layer=3, labels=1).output == (3, {"labels": 1})

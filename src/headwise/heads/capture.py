@@ -13,8 +13,8 @@ from headwise.core.mask import as_mask
 from headwise.core.options import Options
 from headwise.core.problem import Problem
 
-# Models mark padding with -1e4, -1e9 or finfo.min as often as with -inf.
-_PADDING_BIAS = -9_000
+# Models hide keys with -1e4, -1e9 or finfo.min as often as with -inf.
+HIDING_BIAS = -9_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +84,17 @@ class Capture:
         terms = [term.map(at_pairs) for term in self.problem.terms]
         seen = spans.visible(terms, keys[:, None])
         if (bias := self.problem.options.bias) is not None:
-            seen = seen & ~(at_pairs(bias) < _PADDING_BIAS)
+            seen = seen & ~(at_pairs(bias) < HIDING_BIAS)
         return np.broadcast_to(seen, (batch, heads, keys.shape[1]))
+
+    def visible(self, queries: slice) -> np.ndarray:
+        """Whether these queries can see each key, in any head: (batch, queries, n_k)."""
+        n_k = self.shape[-1]
+        block = self.problem.block(queries, slice(0, n_k))
+        seen = spans.visible([term.map(to_numpy) for term in block.terms], np.arange(n_k))
+        if (bias := block.options.bias) is not None:
+            seen = seen & ~(to_numpy(bias) < HIDING_BIAS)
+        return np.broadcast_to(seen, block.sizes.scores).any(1)
 
 
 def _copy(x: Any) -> Any:

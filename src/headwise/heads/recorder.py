@@ -14,6 +14,7 @@ from torch import Tensor
 from headwise import hooks
 from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.core.arrays import as_int
+from headwise.heads import padding
 from headwise.heads.capture import Capture
 
 _CROSS = re.compile("cross_?att|encdecatt|encoder_attn", re.IGNORECASE)
@@ -30,7 +31,7 @@ class LayerCall(NamedTuple):
     k: Tensor
     options: dict[str, Any]
     out: Tensor  # (batch, heads, n_q, d_v)
-    real_queries: np.ndarray  # (batch, n_q); False is padding
+    real_queries: np.ndarray  # (batch, n_q); False is padding, or a query that sees no key
     real_keys: np.ndarray  # (batch, n_k)
 
 
@@ -68,8 +69,11 @@ def record_pass(
     with evaluating(model), ExitStack() as stack:
         modules = attention_modules(model)
         recorder = _Recorder(modules, on_call)
-        for module in modules.values():
-            stack.enter_context(module.register_forward_pre_hook(recorder.enter, with_kwargs=True))
+        for module in model.modules():
+            if any(id(part) in recorder.places for part in module.modules()):
+                stack.enter_context(
+                    module.register_forward_pre_hook(recorder.enter, with_kwargs=True)
+                )
         with hooks.register(modules.values(), recorder.attend):
             return model(**inputs)
 
@@ -82,12 +86,18 @@ class _Recorder:
         self.thread = threading.get_ident()
         self.given_context = False
         self.last_queries = np.ones((0, 0), bool)
+        self.padding_masks: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Some modules serve as self- or as cross-attention, and only their arguments tell."""
+        """Note the arguments of an attention module, or of a module that holds one."""
         if threading.get_ident() != self.thread:
             return
         given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+        for name, real in padding.among_arguments(given):
+            self.padding_masks[name, real.shape] = real
+        if id(module) not in self.places:
+            return
+        # Some modules serve as self- or as cross-attention, and only their arguments tell.
         if isinstance(module, torch.nn.MultiheadAttention):
             query, key = given["query"], given["key"]
             self.given_context = not (query is key or torch.equal(query, key))
@@ -103,35 +113,20 @@ class _Recorder:
             options = {"offset": 0, **options}  # its extra keys come after the tokens, not before
         index, call = self.places[id(module)], Capture.of(q, k, options)
         batch, _, n_q, n_k = call.shape
-        cross = (
+        cross = bool(
             self.given_context
             or n_q > n_k
             or getattr(module, "is_cross_attention", False)
             or _CROSS.search(f"{self.names[index]} {type(module).__name__}")
         )
-        queries, keys = np.ones((batch, n_q), bool), np.ones((batch, n_k), bool)
+        keys = padding.real_keys(call, options.get("mask"), self.padding_masks.values(), cross)
+        queries = np.ones((batch, n_q), bool)
         if cross and self.last_queries.shape == queries.shape:
             queries = self.last_queries  # only the self-attention before it knows their padding
-        if n_q and n_k:
-            keys = _seen_by(call, [np.array(0), np.array(n_q - 1)] if cross else _neighbours(call))
-            if not cross:
-                queries = np.take_along_axis(keys, call.positions().clip(0, n_k - 1), 1)
+        if n_k and not cross:
+            queries = np.take_along_axis(keys, call.positions().clip(0, n_k - 1), 1)
         self.last_queries = queries
+        queries, keys = padding.drop_isolated(call, queries, keys, cross)
         kind = "cross" if cross else "self"
         self.on_call(LayerCall(index, self.names[index], kind, q, k, options, out, queries, keys))
         return result
-
-
-def _neighbours(call: Capture) -> list[np.ndarray]:
-    """For each key, its own query and those beside it. A key that none of them sees is padding.
-
-    The mask is asked, not the inputs, since audio frames and patches have no attention_mask.
-    """
-    _, _, n_q, n_k = call.shape
-    own = np.arange(n_k) - call.positions()[:, :1]
-    return [(own + step).clip(0, n_q - 1) for step in (0, -1, 1)]
-
-
-def _seen_by(call: Capture, candidates: list[np.ndarray]) -> np.ndarray:
-    keys = np.arange(call.shape[-1])
-    return np.logical_or.reduce([call.sees(queries, keys).any(1) for queries in candidates])

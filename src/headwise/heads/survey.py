@@ -1,5 +1,7 @@
 """One forward pass of a model, and what each of its heads did."""
 
+import difflib
+import inspect
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -76,6 +78,7 @@ def survey(
     if hasattr(grid, "__index__") and not getattr(grid, "ndim", 0):
         grid = as_int("grid", grid, 1)
     with accelerated(model):
+        _refuse_near_misses(model, inputs)
         names = list(attention_modules(model))
         wanted = _choose(names, layers)
         inputs = _checked(model, inputs)
@@ -94,6 +97,20 @@ def survey(
     if wanted and not found:
         raise ValueError("the pass ran none of the chosen attention modules; check the inputs")
     return Survey(output, Layers(names, found), sources)
+
+
+def _refuse_near_misses(model: torch.nn.Module, inputs: Mapping[str, Any]) -> None:
+    """A `forward` that takes **kwargs would swallow a misspelt keyword of `survey`."""
+    own = [
+        x.name for x in inspect.signature(survey).parameters.values() if x.kind is x.KEYWORD_ONLY
+    ]
+    named = inspect.signature(model.forward).parameters
+    for name in inputs:
+        if name not in named and (meant := difflib.get_close_matches(name.lower(), own, 1, 0.75)):
+            raise TypeError(
+                f"neither survey nor {type(model).__name__}.forward has an argument {name!r}; "
+                f"did you mean {meant[0]!r}?"
+            )
 
 
 def _choose(names: list[str], layers: Any) -> set[int]:
