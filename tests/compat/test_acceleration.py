@@ -124,3 +124,10 @@ import headwise.compat.transformers
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.startswith("headwise.")
     assert "headwise[models]" in done.stderr
+
+
+def test_torchs_layers_need_no_transformers_backend_even_if_transformers_is_loaded(monkeypatch):
+    monkeypatch.setitem(sys.modules, "headwise.compat.transformers", None)  # as under version 4
+    layer = headwise.accelerate(nn.TransformerEncoderLayer(8, 2, 8))
+    assert isinstance(layer.self_attn, headwise.compat.MultiheadAttention)
+    assert len(headwise.survey(layer, src=torch.randn(3, 1, 8)).layers) == 1

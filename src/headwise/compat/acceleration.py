@@ -1,6 +1,5 @@
 """Putting an existing model's attention on the fused kernels."""
 
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -47,7 +46,7 @@ def accelerated(model: Model) -> Iterator[Model]:
 
 def attention_modules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that a converted model passes to `hooks.wrap`, by qualified name."""
-    backend = _transformers_backend()
+    backend = _transformers_backend(model)
     return {
         name: module
         for name, module in model.named_modules()
@@ -70,16 +69,18 @@ def _convert(model: nn.Module) -> ExitStack:
     with ExitStack() as undo:
         for swap_back in multihead.swap_in(model):
             undo.callback(swap_back)
-        if backend := _transformers_backend():
+        if backend := _transformers_backend(model):
             undo.callback(backend.select(model))
         if not attention_modules(model):
             raise ValueError(_nothing_to_convert(model))
         return undo.pop_all()
 
 
-def _transformers_backend() -> ModuleType | None:
-    """No model can be from transformers unless its base class is loaded, and loading is slow."""
-    if "transformers.modeling_utils" not in sys.modules:
+def _transformers_backend(model: nn.Module) -> ModuleType | None:
+    """Only for a model with a transformers config: loading is slow, and refuses an old version."""
+    configs = {type(vars(module).get("config")) for module in model.modules()}
+    sources = {base.__module__ for config in configs for base in config.__mro__}
+    if "transformers.configuration_utils" not in sources:
         return None
     from headwise.compat.transformers import registration
 
@@ -88,7 +89,7 @@ def _transformers_backend() -> ModuleType | None:
 
 def _bypassing(model: nn.Module) -> list[str]:
     """The classes of the transformers models in `model` that keep their own attention."""
-    backend = _transformers_backend()
+    backend = _transformers_backend(model)
     names = [
         type(module).__name__
         for module in model.modules()
@@ -98,7 +99,7 @@ def _bypassing(model: nn.Module) -> list[str]:
 
 
 def _nothing_to_convert(model: nn.Module) -> str:
-    if (backend := _transformers_backend()) and (left := _bypassing(model)):
+    if (backend := _transformers_backend(model)) and (left := _bypassing(model)):
         return f"{backend.bypass_message(left[0])}. The model is unchanged"
     return (
         f"{type(model).__name__} holds no attention that headwise can convert: neither "
