@@ -161,3 +161,22 @@ def test_calls_in_torchs_style_are_told_the_fix():
         layer(x, masks.causal())
     with pytest.raises(TypeError, match=r"no is_causal; use mask=masks\.causal"):
         layer(x, is_causal=True)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data], ids=["itself", "data"])
+def test_a_context_that_changed_in_place_is_another_context(mode, alias):
+    layer, cache = MultiHeadAttention(8, 2), KVCache()
+    with mode():
+        x, context = torch.randn(2, 1, 8), torch.randn(2, 5, 8)
+        first, original = layer(x, context, cache=cache), context.clone()
+        alias(context).copy_(torch.randn(2, 5, 8))
+        with pytest.raises(ValueError, match="another context"):
+            layer(x, context, cache=cache)
+        assert_close(layer(x, original, cache=cache), first)
+
+
+def test_nan_in_a_contexts_padding_does_not_make_it_another():
+    layer, cache, x = MultiHeadAttention(8, 2), KVCache(), torch.randn(1, 1, 8)
+    context = torch.randn(1, 5, 8).index_fill(1, torch.tensor(4), torch.nan)
+    assert_close(*(layer(x, context, cache=cache, mask=masks.lengths([4])) for _ in range(2)))

@@ -22,7 +22,7 @@ class Contents(NamedTuple):
     length: int = 0
     written: int = 0  # the buffers' first tokens that were ever handed out; `length` until a crop
     layer: weakref.ref[Any] | None = None
-    contexts: tuple[Array, ...] = ()  # in cross-attention: as first given, and as reordered since
+    contexts: tuple[Array, ...] = ()  # a copy of the context, and that copy as reordered since
 
     def filled(self) -> tuple[Array, Array]:
         return self.k[..., : self.length, :], self.v[..., : self.length, :]
@@ -81,7 +81,10 @@ class KVCache:
     def reorder(self, indices: Any) -> None:
         """Make batch entry i what entry `indices[i]` was. Entries may repeat or be left out."""
         held = self._contents
-        chosen = arrays.HOST.integers("indices", indices.cpu() if is_tensor(indices) else indices)
+        chosen = tracing.as_tensor(indices)
+        traced = is_tensor(chosen) and is_tensor(held.k) and tracing.is_recording()
+        if not traced:
+            chosen = arrays.HOST.integers("indices", chosen.cpu() if is_tensor(chosen) else chosen)
         if chosen.ndim != 1:
             raise ShapeError(f"indices must be a list of batch entries, got shape {chosen.shape}")
         if held.k is None:
@@ -89,7 +92,11 @@ class KVCache:
         if held.k.ndim < 4:
             raise ShapeError("reorder needs a cache of shape (batch, kv_heads, tokens, head size)")
         batch = held.k.shape[-4]
-        if len(outside := chosen[(chosen < 0) | (chosen >= batch)]):
+        if traced:
+            if not arrays.is_integer(chosen):
+                raise TypeError(f"indices must hold integers, not {arrays.dtype_name(chosen)}")
+            tracing.require((chosen >= 0) & (chosen < batch), "indices must be batch entries")
+        elif len(outside := chosen[(chosen < 0) | (chosen >= batch)]):
             raise ShapeError(
                 f"indices holds {outside[0]}, but the cache's batch has entries 0 to {batch - 1}"
             )
@@ -101,7 +108,8 @@ class KVCache:
 
     def crop(self, length: int) -> None:
         """Keep the first `length` tokens. Later ones are overwritten as new ones come."""
-        length, held = arrays.as_int("length", length, 0), self._contents
+        length = arrays.as_int("length", tracing.constant("crop's length", length), 0)
+        held = self._contents
         if length > held.length:
             raise ValueError(f"cannot crop to {length} tokens: the cache holds {held.length}")
         if length == 0:

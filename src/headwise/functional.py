@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headwise import backends, reference
-from headwise.core import arrays, problem
+from headwise.core import arrays, problem, tracing
 from headwise.core.arrays import Array, is_tensor
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.options import Options
@@ -74,6 +74,7 @@ def attention(
         _refuse_lost_gradients(options)
 
     if backend == "reference":
+        _refuse_recorded_reference(q, options)
         out, lse = _by_reference(problem.build(q, k, v, options))
     elif tracked:
         out, lse = autograd.attention(q, k, v, options, backend)
@@ -186,6 +187,7 @@ def _inspect(
         if is_tensor(queries):
             from headwise import autograd
 
+            tracing.refuse_recording(f"headwise.{compute.__name__}")
             queries, keys = autograd.readable("q", queries), autograd.readable("k", keys)
         result = compute(backends.prepare("auto", queries, keys, keys, options)[1], **wanted)
         if queries.ndim > 2 or keys.ndim > 2:
@@ -202,6 +204,18 @@ def _by_reference(call: Problem) -> tuple[Array, Array]:
     steps = reference.attention(call)
     wide = arrays.accumulation_dtype(call.q)
     return arrays.cast(steps.out, call.q.dtype), arrays.cast(steps.lse, wide)
+
+
+def _refuse_recorded_reference(q: Array, options: Options) -> None:
+    """The reference computes masks, positions and dropout in NumPy, where no trace follows."""
+    if not (is_tensor(q) and tracing.is_recording()):
+        return
+    mask = options.mask
+    read = [options.offset, options.seed, *(mask._arrays() if isinstance(mask, Mask) else [mask])]
+    if mask is not None or options.alibi is not None or options.dropout:
+        read += q.shape  # tensors, under torch.jit.trace
+    if any(map(is_tensor, read)):
+        tracing.refuse_recording("backend='reference' with these options", "use backend='auto'")
 
 
 def _refuse_lost_gradients(options: Options) -> None:

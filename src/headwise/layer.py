@@ -30,7 +30,7 @@ def merge_heads(x: Array, n_heads: int | None = None) -> Array:
     """(..., h, n, d) -> (..., n, h*d). Pass `n_heads` for a folded (b*h, n, d)."""
     x = _with_axes("x", x, 3, "(..., heads, tokens, head size)")
     if n_heads is not None and x.ndim == 3:
-        x = x.reshape(_divide("x's first axis", len(x), n_heads), n_heads, *x.shape[1:])
+        x = x.reshape(_divide("x's first axis", x.shape[0], n_heads), n_heads, *x.shape[1:])
     *lead, h, n, d = x.shape
     if n_heads is not None and h != n_heads:
         raise ShapeError(f"x {tuple(x.shape)} has {h} heads on axis -3, but n_heads is {n_heads}")

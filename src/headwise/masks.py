@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.core import arrays, errors
+from headwise.core import arrays, errors, tracing
 from headwise.core.mask import Mask
 from headwise.core.spans import UNBOUNDED, Rule
 
@@ -68,6 +68,7 @@ def prefix(n: Any) -> Mask:
 
 
 def _single(kind: str, *given: Any, numbers: tuple[int, ...] = ()) -> Mask:
+    given = tuple([tracing.as_tensor(x) for x in given])
     try:
         copies = tuple([x.detach().clone() if arrays.is_tensor(x) else np.array(x) for x in given])
     except ValueError as error:
@@ -80,9 +81,8 @@ def _single(kind: str, *given: Any, numbers: tuple[int, ...] = ()) -> Mask:
 def _reach(side: str, bound: int | None) -> int:
     if bound is None:
         return UNBOUNDED
-    reach = arrays.as_int(f"masks.window's {side}", bound)
+    name = f"masks.window's {side}"
+    reach = arrays.as_int(name, tracing.constant(name, bound))
     if reach < 0:
-        raise ValueError(
-            f"masks.window's {side} must not be negative, got {reach}; None means unbounded"
-        )
+        raise ValueError(f"{name} must not be negative, got {reach}; None means unbounded")
     return min(reach, UNBOUNDED)

@@ -6,6 +6,7 @@ from typing import Any
 
 from headwise import hooks
 from headwise.cache import Contents, KVCache
+from headwise.core import tracing
 from headwise.core.errors import ShapeError, needs_extra
 from headwise.core.options import dropout_rate
 from headwise.functional import attention
@@ -103,7 +104,8 @@ class MultiHeadAttention(torch.nn.Module):
         else:
             q, k, v = self._new_heads(q, x, context, held.length, positions)
             if cache is not None:
-                contexts = () if context is None else (context,)
+                # A copy: a write through .data, or to an inference tensor, bumps no version.
+                contexts = () if context is None else (context.detach().clone(),)
                 held = held.extended(k, v, weakref.ref(self), contexts)
                 k, v = held.filled()  # (b, kv_heads, n_k, d_head or d_value)
 
@@ -180,12 +182,21 @@ def _heads(name: str, x: Tensor, linear: torch.nn.Module, width: int, n_heads: i
 
 
 def _check_same_context(context: Tensor | None, cached: tuple[Tensor, ...]) -> None:
-    if context is None or context is cached[0]:
+    if context is None:
         return
+    same = context.new_zeros((), dtype=torch.bool)
     for known in cached:
-        if context.shape == known.shape and context.isclose(known, 0, 0, equal_nan=True).all():
+        if (context.shape, context.dtype, context.device) != (
+            known.shape,
+            known.dtype,
+            known.device,
+        ):
+            continue
+        if tracing.can_read(context) and torch.equal(context, known):  # no temporaries
             return
-    raise ValueError(
+        same = same | ((context == known) | (context.isnan() & known.isnan())).all()
+    tracing.require(
+        same,
         "this cache holds another context; a new context needs a new KVCache(), "
-        "or leave context out to use the cached one"
+        "or leave context out to use the cached one",
     )

@@ -54,6 +54,8 @@ def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor
         and (k.is_cpu and v.is_cpu if on_cpu else q.device == k.device == v.device)
     ):
         q, k, v = problem.check_inputs(q=q, k=k, v=v)
+    if tracing.is_recording():
+        options = Options._make(map(_as_recorded, Options._fields, options))
     if options.dropout and options.seed is None:
         options = options._replace(seed=draw_seed())
     for name in _WITHOUT_GRADIENT:
@@ -93,6 +95,13 @@ def attention(
             from headwise.autograd.opaque import apply
         out, lse, _ = apply(*schema.spread(schema.flatten(q, k, v, options, backend)))
     return out.to(q.dtype), lse
+
+
+def _as_recorded(name: str, x: Any) -> Any:
+    """An option that was computed from the example's sizes or values, as the op can take it."""
+    if name == "dropout" or (name in SCORE_OPTIONS and not SCORE_OPTIONS[name].is_array):
+        return x if tracing.needs_grad(x) else tracing.constant(name, x)
+    return x if name == "offset" and isinstance(x, torch.SymInt) else tracing.as_tensor(x)
 
 
 def _autocast(x: Any, dtype: torch.dtype) -> Any:

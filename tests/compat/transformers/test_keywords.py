@@ -55,12 +55,15 @@ def test_a_bidirectional_module_that_calls_itself_causal(kind):
     assert_near(attend(module=module, is_causal=False, sliding_window=2), expected())
 
 
-@pytest.mark.parametrize(
-    "keyword", ["sinks", "block_indices", "head_mask", "block_table", "indices"]
-)
+@pytest.mark.parametrize("keyword", ["sinks", "block_indices", "block_table", "indices"])
 def test_what_is_not_implemented_is_refused(keyword):
     with pytest.raises(NotImplementedError, match=f"Module passes {keyword}=.*'eager'"):
         attend(**{keyword: torch.zeros(2)})
+
+
+def test_head_mask_points_to_ablate_since_eager_ignores_it():
+    with pytest.raises(NotImplementedError, match=r"head_mask=.*headwise\.ablate"):
+        attend(head_mask=torch.zeros(2))
 
 
 def test_sequences_that_do_not_fill_the_row_are_refused():

@@ -23,6 +23,8 @@ _REFUSED = {
     "head_mask": "a factor for each head",
     "block_table": "a paged cache",
 }
+_USE_EAGER = "Load the model with attn_implementation='eager'"
+_USE_ABLATE = "transformers' own backends ignore it; to take heads out, use headwise.ablate"
 
 # Bidirectional modules that say `is_causal = True`, even though their models support SDPA.
 _NOT_CAUSAL = (
@@ -50,7 +52,7 @@ def attention_forward(
         if name in _REFUSED and kwargs[name] is not None:
             raise _refusal(module, name, _REFUSED[name])
     if attention_mask is None:
-        options = _implied_mask(module, query, kwargs)
+        options = _implied_mask(module, query, key, kwargs)
     else:
         options = _given_mask(attention_mask, query, key)
     if kwargs.get("cu_seq_lens_q") is not None:
@@ -84,9 +86,10 @@ def attention_forward(
 
 
 def _refusal(module: nn.Module, keyword: str, meaning: str) -> NotImplementedError:
+    fix = _USE_ABLATE if keyword == "head_mask" else _USE_EAGER
     return NotImplementedError(
         f"{type(module).__name__} passes {keyword}= to its attention: {meaning}, which headwise "
-        "does not implement. Load the model with attn_implementation='eager'"
+        f"does not implement. {fix}"
     )
 
 
@@ -111,7 +114,9 @@ def _given_mask(given: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
     )
 
 
-def _implied_mask(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _implied_mask(
+    module: nn.Module, query: Tensor, key: Tensor, kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """Without a mask, `is_causal` and `sliding_window` decide, as in the other fused backends."""
     causal = kwargs.get("is_causal")
     if causal is None:
@@ -126,6 +131,9 @@ def _implied_mask(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> d
     ):
         return {}
     left, right = (width - 1, width - 1) if isinstance(width, int) else width or (None, None)
+    if causal and tracing.is_recording():  # the choice below, as arithmetic that a trace keeps
+        is_single_query = 2 // (query.shape[2] + 1)
+        return {"mask": masks.window(left, 0), "offset": is_single_query * (key.shape[2] - 1)}
     if causal and query.shape[2] > 1:
         return {"mask": masks.window(left, 0), "offset": 0}  # any later keys are an empty cache
     return {} if width is None else {"mask": masks.window(left, right)}

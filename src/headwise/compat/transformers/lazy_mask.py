@@ -50,8 +50,20 @@ class LazyMask(Tensor):
                 return func(*args, **kwargs)
         if args and isinstance(args[0], cls) and _changes_nothing(func, args, kwargs):
             return args[0]
-        args, kwargs = tree_map_only(cls, lambda x: x.structure.materialize(), (args, kwargs))
-        return func(*args, **kwargs)
+        return _on_dense(func, args, kwargs)
+
+
+class _StoragelessMask(LazyMask):
+    """For torch.export and make_fx, whose fake tensors cannot be given another class."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _on_dense(func, args, kwargs or {})
+
+
+def _on_dense(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(LazyMask, lambda x: x.structure.materialize(), (args, kwargs))
+    return func(*args, **kwargs)
 
 
 # What models and torch.compile ask of a tensor without reading it.
@@ -80,11 +92,17 @@ def _changes_nothing(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return probe.to(*args[1:], **kwargs) is probe
     if func is Tensor.__getitem__:
         index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        if tracing.is_recording():  # a bound may take in all of the example, and not a later input
+            return len(index) <= 4 and all(map(_is_unbounded, index))
         return len(index) <= 4 and all(
             isinstance(part, slice) and part.indices(size) == (0, size, 1)
             for part, size in zip(index, mask.shape, strict=False)
         )
     return False
+
+
+def _is_unbounded(part: Any) -> bool:
+    return isinstance(part, slice) and part.start is part.stop is part.step is None
 
 
 def make_mask(
@@ -129,6 +147,12 @@ def make_mask(
         return None
 
     blank = torch.full((), torch.nan, dtype=dtype, device=device)
-    lazy = blank.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
+    shape = batch_size, 1, q_length, kv_length
+    if type(blank) is Tensor:
+        lazy = blank.expand(shape).as_subclass(LazyMask)
+    else:
+        lazy = Tensor._make_wrapper_subclass(
+            _StoragelessMask, shape, (0, 0, 0, 0), dtype=dtype, device=blank.device
+        )
     lazy.structure = Structure(mask, layout, request)
     return lazy
