@@ -296,3 +296,25 @@ def test_heads_before_tokens_is_told_flash_attns_layout():
     q, k = torch.ones(2, 4, 5, 8), torch.ones(2, 4, 7, 8)
     with pytest.raises(ValueError, match="batch, tokens, heads, head size"):
         flash.flash_attn_func(q, k, k)
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
+def test_a_window_and_slopes_of_any_kind(kind):
+    x, slopes = doubles(2, 6, HEADS, SIZE).detach(), np.linspace(0, 1, 2 * HEADS).reshape(2, -1)
+    cu, flat = torch.tensor([0, 6, 12]), x.flatten(0, 1)
+    given = {"window_size": kind([2, -1]), "alibi_slopes": kind(slopes.tolist())}
+    expected = flash.flash_attn_func(
+        x, x, x, window_size=(2, -1), alibi_slopes=torch.tensor(slopes)
+    )
+    assert_close(flash.flash_attn_func(x, x, x, **given), expected)
+    assert_close(flash_attn_with_kvcache(x, x, x, **given), expected)
+    packed = flash.flash_attn_varlen_func(flat, flat, flat, cu, cu, 6, 6, **given)
+    assert_close(packed, expected.flatten(0, 1))
+
+
+@pytest.mark.parametrize("table", [None, torch.tensor([[0]])])
+def test_a_full_cache_raises_flash_attns_error_too(table):
+    cache, x = torch.zeros(1, 4, HEADS, SIZE), torch.ones(1, 1, HEADS, SIZE)
+    with pytest.raises(RuntimeError, match="the cache is full") as raised:
+        flash_attn_with_kvcache(x, cache, cache, x, x, cache_seqlens=4, block_table=table)
+    assert isinstance(raised.value, ShapeError)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headwise import autograd, functional, masks
-from headwise.core import arrays, dropout
+from headwise.core import arrays, dropout, tracing
 from headwise.core.errors import ShapeError
 
 BATCHED = "batch", "tokens", "heads", "head size"
@@ -32,16 +32,25 @@ class FlashArgs(NamedTuple):
     dropout_p: float
     softmax_scale: float | None
     causal: bool
-    window_size: Sequence[int]
+    window_size: Any  # a pair: a tuple, a list, an array or a tensor
     softcap: float
-    alibi_slopes: Tensor | None
+    alibi_slopes: Any
     with_lse: bool
+
+    def slopes(self) -> Tensor | None:
+        given = tracing.as_tensor(self.alibi_slopes)
+        if given is None or isinstance(given, Tensor):
+            return given
+        return arrays.to_tensor(arrays.as_floats("alibi_slopes", given))
 
     def window_bounds(self) -> tuple[int | None, int | None]:
         """How far a query sees to the left and right, with None for flash-attn's -1."""
-        if not isinstance(self.window_size, (tuple, list)) or len(self.window_size) != 2:
-            raise TypeError(f"window_size must be (left, right), got {self.window_size!r}")
-        left, right = (arrays.as_int("window_size", bound) for bound in self.window_size)
+        pair = self.window_size
+        if not (isinstance(pair, (tuple, list)) or getattr(pair, "ndim", 0) == 1) or len(pair) != 2:
+            raise TypeError(f"window_size must be (left, right), got {pair!r}")
+        left, right = (
+            arrays.as_int("window_size", tracing.constant("window_size", bound)) for bound in pair
+        )
         return None if left < 0 else left, 0 if self.causal else None if right < 0 else right
 
     def window(self, within: masks.Mask | None = None) -> masks.Mask | None:
@@ -52,7 +61,7 @@ class FlashArgs(NamedTuple):
 
     def for_each(self, batch: int) -> list["FlashArgs"]:
         """Each sequence's own args: ALiBi's slopes may be (batch, heads)."""
-        slopes = self.alibi_slopes
+        slopes = self.slopes()
         if slopes is None or slopes.ndim != 2:
             return [self] * batch
         if len(slopes) != batch:
@@ -71,7 +80,7 @@ def attend(
             "flash-attn's layout is (batch, tokens, heads, head size), with the tokens first"
         )
     q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
-    slopes, rate = args.alibi_slopes, args.dropout_p
+    slopes, rate = args.slopes(), args.dropout_p
     scoring: dict[str, Any] = {
         "mask": mask,
         "offset": offset,
@@ -82,6 +91,8 @@ def attend(
     if not args.with_lse:
         out = functional.attention(q, k, v, dropout=rate, **scoring)
         return Result(out.transpose(-3, -2).contiguous())
+    if rate:
+        tracing.refuse_recording("return_attn_probs with dropout", "set return_attn_probs=False")
     seed = int(autograd.draw_seed()) if rate else 0
     out, lse = functional.attention(q, k, v, dropout=rate, seed=seed, return_lse=True, **scoring)
     weights = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from headwise import masks
 from headwise.compat.flash_attn._conventions import BATCHED, FlashArgs, Result, attend, check_layout
 from headwise.compat.flash_attn._pages import Pages, on_host
-from headwise.core import arrays, problem
+from headwise.core import arrays, problem, tracing
 from headwise.core.errors import ShapeError
 from headwise.core.rope import Rope
 from headwise.core.sizes import MAX_TOKENS
@@ -43,6 +43,7 @@ def flash_attn_with_kvcache(
     It has no gradient. A call that raises leaves the caches as they were. `num_splits` is a hint
     that changes no result, and the kernel chooses its own.
     """
+    tracing.refuse_recording("flash_attn_with_kvcache")
     args = FlashArgs(
         0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse
     )

@@ -14,6 +14,10 @@ from headwise.core import arrays
 from headwise.core.errors import ShapeError
 
 
+class _CacheFullError(ShapeError, RuntimeError):
+    """Code written for flash-attn catches RuntimeError."""
+
+
 def on_host(name: str, values: Any) -> np.ndarray:
     return arrays.HOST.integers(name, values.cpu() if isinstance(values, Tensor) else values)
 
@@ -34,7 +38,7 @@ class Pages(NamedTuple):
         capacity = self.table.shape[1] * self.size
         for entry, length in enumerate(self.lengths):
             if length > capacity:
-                raise ShapeError(
+                raise _CacheFullError(
                     f"the cache is full: sequence {entry} needs {length} tokens, and has room "
                     f"for {capacity}; allocate a longer cache, or more pages in block_table"
                 )

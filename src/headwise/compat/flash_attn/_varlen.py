@@ -11,14 +11,14 @@ from torch.nn import functional as F
 from headwise import masks
 from headwise.compat.flash_attn._conventions import FlashArgs, Result, attend
 from headwise.compat.flash_attn._pages import Pages, on_host
-from headwise.core import arrays, spans
+from headwise.core import arrays, spans, tracing
 from headwise.core.errors import DENSE_LIMIT, check_dense
 from headwise.core.sizes import MAX_TOKENS
 
 
 def single_mask(cu_q: Tensor, cu_k: Tensor, args: FlashArgs) -> tuple[Any, int | None] | None:
     """The mask and offset with which one call serves every sequence, if there are any."""
-    (left, right), slopes = args.window_bounds(), args.alibi_slopes
+    (left, right), slopes = args.window_bounds(), args.slopes()
     if args.with_lse and args.dropout_p:  # the weights are returned per sequence
         return None
     if slopes is None and left is None and right in (None, 0):
@@ -30,7 +30,12 @@ def single_mask(cu_q: Tensor, cu_k: Tensor, args: FlashArgs) -> tuple[Any, int |
 
 
 def _equal(cu_q: Tensor, cu_k: Tensor) -> bool:
-    return torch.equal(arrays.to_tensor(cu_q), arrays.to_tensor(cu_k))
+    cu_q, cu_k = arrays.to_tensor(cu_q), arrays.to_tensor(cu_k)
+    if not tracing.is_recording():
+        return torch.equal(cu_q, cu_k)
+    message = "in a traced call with a window or ALiBi, cu_seqlens_q must equal cu_seqlens_k"
+    tracing.require(cu_q == cu_k, message)
+    return True
 
 
 @torch.compiler.disable
@@ -43,6 +48,7 @@ def attend_each(
     args: FlashArgs,
     block_table: Tensor | None,
 ) -> Result:
+    tracing.refuse_recording("a varlen call that takes one kernel call for each sequence")
     bounds = on_host("cu_seqlens_q", cu_q), on_host("cu_seqlens_k", cu_k)
     n_k = len(k) if block_table is None else MAX_TOKENS
     masks.packed(*bounds)._lower(spans.place((len(q), n_k), 0, arrays.HOST), True)  # checks them

@@ -1,8 +1,11 @@
 """Between a padded batch, (batch, tokens, ...), and its real tokens, packed."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from headwise.core import tracing
 from headwise.core.errors import ShapeError
 
 __all__ = [
@@ -70,7 +73,9 @@ def _unpad(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tenso
     (indices,) = kept.flatten().nonzero(as_tuple=True)
     from_zero = torch.cat([lengths.new_zeros(1), lengths])
     tokens = index_first_axis(padded.flatten(0, 1), indices)
-    return tokens, indices, from_zero.cumsum(0, dtype=torch.int32), int(from_zero.max())
+    longest: Any = from_zero.max()  # under torch.jit.trace it stays a tensor, as every size does
+    longest = longest if tracing.is_jit_tracing() else int(longest)
+    return tokens, indices, from_zero.cumsum(0, dtype=torch.int32), longest
 
 
 def _marked(name: str, mask: Tensor, padded: Tensor) -> Tensor:
