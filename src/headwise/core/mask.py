@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from headwise.core import arrays, errors, spans
+from headwise.core import arrays, errors, spans, tracing
 from headwise.core.arrays import Array
 from headwise.core.spans import UNBOUNDED, Rule
 
@@ -121,7 +121,14 @@ class Mask:
             return spans.lower(self._rules, frame, offset_given)
         if identity is self._rules and frame.space is arrays.HOST:
             return _lower_numbers(self._rules, frame, offset_given)
-        key, last = (frame, offset_given), self._last_lowering
+        device, stream = frame.space.device, None
+        if device is not None and device.type == "cuda":
+            # A graph would read cached spans after they are freed, and fills its own only when it
+            # is replayed. Another stream would not wait for them to be written.
+            if tracing.is_capturing(device):
+                return spans.lower(self._rules, frame, offset_given)
+            stream = frame.space.xp.cuda.current_stream(device)
+        key, last = (frame, offset_given, stream), self._last_lowering
         if last is None or last[0] != key:
             last = self._last_lowering = key, spans.lower(self._rules, frame, offset_given)
         return last[1]

@@ -1,12 +1,14 @@
 """Checks across ranks. A rank that raised alone would leave the others waiting for it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from headwise.core import tracing
 from headwise.core.errors import ShapeError
 
 Group: TypeAlias = "dist.ProcessGroup | None"
@@ -34,11 +36,13 @@ def rank_and_size(group: Group) -> tuple[int, int]:
 
 
 @contextmanager
-def raising_on_all_ranks(group: Group) -> Iterator[list[Facts]]:
+def raising_on_all_ranks(group: Group, x: Any) -> Iterator[list[Facts]]:
     """Run checks on every rank. If they raise on any, raise on all.
 
     The block appends this rank's facts to the list. Afterwards it holds every rank's, in order.
+    `x` is the call's first argument, which the block has yet to check.
     """
+    tracing.refuse_recording("a call across ranks")
     _, size = rank_and_size(group)
     facts: list[Any] = []
     cause = None
@@ -48,7 +52,9 @@ def raising_on_all_ranks(group: Group) -> Iterator[list[Facts]]:
         kind = next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
         facts[:], cause = [_Failure(kind, str(error))], error
     (mine,), facts[:] = facts, [None] * size
-    dist.all_gather_object(facts, mine, group)
+    # NCCL sends objects from the current device, which is cuda:0 on every rank unless it was set.
+    with torch.cuda.device(x.device) if getattr(x, "is_cuda", False) else nullcontext():
+        dist.all_gather_object(facts, mine, group)
     failures = [x for x in facts if isinstance(x, _Failure)]
     if failures:
         where = _ranks_with(facts, failures[0])
@@ -77,6 +83,20 @@ def check_transport(x: Tensor, group: Group) -> None:
             f"a {backend} group cannot send tensors that are on {x.device}; "
             "use gloo for the CPU and nccl for GPUs"
         )
+    if x.is_cuda and x.device.index != (current := torch.cuda.current_device()):
+        raise ValueError(
+            f"the tensors are on {x.device} but the current device is cuda:{current}, so NCCL may "
+            f"hang; call torch.cuda.set_device({x.device.index}) first"
+        )
+
+
+def join_first_collective(x: Tensor, group: Group) -> None:
+    """Every rank must be in a group's first NCCL call, and one with no keys skips the ring's.
+
+    The checks do not count: a group that also has gloo sends their objects through that.
+    """
+    if x.is_cuda:
+        dist.all_reduce(x.new_zeros(1), group=group)
 
 
 def _ranks_with(values: Sequence[Any], value: Any) -> str:

@@ -59,7 +59,7 @@ def attention(
     dropout's seed. The gradient of `sinks` is that of this rank's queries: sum it over the ranks.
     """
     options = Options.among(locals())
-    with agreement.raising_on_all_ranks(group) as slices:
+    with agreement.raising_on_all_ranks(group, q) as slices:
         _refuse_unsupported(q, mask, backend, unsupported)
         q, k, v, options = autograd.prepare(q, k, v, options)
         measure(q.shape, k.shape, v.shape)
@@ -74,7 +74,7 @@ def attention(
     n_q, n_k = ([facts[name] for facts in slices] for name in ("n_q", "n_k"))
     if seed is None:
         options = options._replace(seed=slices[0]["drawn seed"])
-    with agreement.raising_on_all_ranks(group) as lowered:
+    with agreement.raising_on_all_ranks(group, q) as lowered:
         placeholders = (
             _placeholder(q, sum(n_q)),
             _placeholder(k, sum(n_k)),
@@ -90,6 +90,7 @@ def attention(
         return functional.attention(q, k, v, return_lse=return_lse, backend=backend, **settings)
     if sinks is not None:
         whole = whole.with_options(sinks=arrays.like(whole.options.sinks, q))
+    agreement.join_first_collective(q, group)
     ring = Ring(
         whole,
         kernels,

@@ -31,7 +31,7 @@ def unshard(x: Tensor, dim: int = -2, *, group: Group = None, zigzag: bool = Fal
     A gradient flows back to this rank's slice alone, which is right when every rank computes the
     same loss from the result.
     """
-    with agreement.raising_on_all_ranks(group) as facts:
+    with agreement.raising_on_all_ranks(group, x) as facts:
         tokens = _count_tokens(x, dim)
         agreement.check_transport(x, group)
         shared = {
