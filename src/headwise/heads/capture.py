@@ -94,7 +94,7 @@ class Capture:
         seen = spans.visible([term.map(to_numpy) for term in block.terms], np.arange(n_k))
         if (bias := block.options.bias) is not None:
             seen = seen & ~(to_numpy(bias) < HIDING_BIAS)
-        return np.broadcast_to(seen, block.sizes.scores).any(1)
+        return np.asarray(np.broadcast_to(seen, block.sizes.scores).any(1))
 
 
 def _copy(x: Any) -> Any:
