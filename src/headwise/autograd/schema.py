@@ -148,7 +148,7 @@ def _as_data(rule: Rule) -> Rule:
 def _as_tensors(function: Traced) -> list[Tensor]:
     def number(x: Any) -> Tensor:
         real = isinstance(x, (float, torch.SymFloat))
-        return torch.tensor(x, dtype=torch.float64 if real else torch.int64, device="cpu")
+        return torch.scalar_tensor(x, dtype=torch.float64 if real else torch.int64, device="cpu")
 
     return [x if isinstance(x, Tensor) else number(x) for x in function.captured]
 
