@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 import headwise
+from benchmarks.layer_rows import LayerWorkload
 from benchmarks.peers import CannotRun, need_inference
 from benchmarks.rows import Workload
 from benchmarks.timing import Call
@@ -59,6 +60,29 @@ def group_query(work: Workload) -> Call:
     return _operator(work, "GroupQueryAttention", CONTRIB, inputs, settings, in_place=cache)
 
 
+def layer(work: LayerWorkload) -> Call:
+    """The contrib `Attention`, which holds the first three projections, then the fourth."""
+    module, x = work.layer, work.x.numpy()
+    constants = {
+        "w_qkv": module.in_proj_weight.T,
+        "b_qkv": module.in_proj_bias,
+        "w_o": module.out_proj.weight.T,
+        "b_o": module.out_proj.bias,
+    }
+    nodes = [
+        helper.make_node(
+            "Attention", ["x", "w_qkv", "b_qkv"], ["z"], domain=CONTRIB, num_heads=work.row.heads
+        ),
+        helper.make_node("MatMul", ["z", "w_o"], ["product"]),
+        helper.make_node("Add", ["product", "b_o"], ["out"]),
+    ]
+    weights = [
+        numpy_helper.from_array(w.contiguous().numpy(), name) for name, w in constants.items()
+    ]
+    out = torch.empty_like(work.x)
+    return _bound(_session(nodes, {"x": x}, ["out"], weights), {"x": x}, {"out": out.numpy()}, out)
+
+
 def _full_rows(work: Workload) -> Tensor | None:
     """These operators' additive masks do not broadcast along the queries."""
     return None if work.additive is None else work.additive.expand(-1, -1, work.row.n_q, -1)
@@ -89,30 +113,39 @@ def _operator(
     slots = [f"in{i}" if x is not None else "" for i, x in enumerate(inputs)]
     node = helper.make_node(name, slots, list(results), domain=domain)
     node.attribute.extend(helper.make_attribute(key, int(x)) for key, x in attributes.items())
-    session = _session(node, fed, list(results))
+    heads = out if four_axes else headwise.split_heads(out, row.heads)
+    return _bound(_session([node], fed, list(results)), fed, results, heads)
+
+
+def _bound(session: Any, fed: dict[str, Any], results: dict[str, Any], out: Tensor) -> Call:
     binding = session.io_binding()
     for slot, array in fed.items():
         binding.bind_cpu_input(slot, array)
     for slot, array in results.items():
         binding.bind_output(slot, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-    heads = out if four_axes else headwise.split_heads(out, row.heads)
 
     def call(_bound_memory: object = (fed, results)) -> Tensor:
         session.run_with_iobinding(binding)
-        return heads
+        return out
 
     return call
 
 
-def _session(node: Any, inputs: dict[str, np.ndarray], outputs: list[str]) -> Any:
+def _session(
+    nodes: list[Any],
+    inputs: dict[str, np.ndarray],
+    outputs: list[str],
+    constants: Sequence[Any] = (),
+) -> Any:
     graph = helper.make_graph(
-        [node],
+        nodes,
         "attention",
         [
             helper.make_tensor_value_info(slot, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for slot, x in inputs.items()
         ],
         [helper.make_tensor_value_info(slot, TensorProto.FLOAT, None) for slot in outputs],
+        constants,
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid(CONTRIB, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=11)

@@ -28,6 +28,10 @@ def wrap(module: Any, attention: Callable[..., Any]) -> Callable[..., Any]:
     return attention
 
 
+def is_hooked(module: Any) -> bool:
+    return bool(_registered) and any(id(module) in x.modules for x in tuple(_registered))
+
+
 @contextmanager
 def register(modules: Iterable[Any], hook: Hook, *, all_threads: bool = False) -> Iterator[None]:
     """Hook these modules' attention, on this thread by default. Later hooks wrap earlier ones."""

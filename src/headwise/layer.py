@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from headwise import fused
+from headwise.core import tracing
 from headwise.core.arrays import Array, as_floats, as_int, cast, is_tensor, like
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.sizes import MAX_HEAD_SIZE
@@ -187,12 +189,25 @@ def multi_head_attention(
     >>> multi_head_attention(np.ones((2, 10, 32)), Projections.random(32, 4)).shape
     (2, 10, 32)
     """
+    if isinstance(p, Projections) and (inputs := _fusable_inputs(x, context)):
+        pairs = (p.w_q, p.b_q), (p.w_k, p.b_k), (p.w_v, p.b_v), (p.w_o, p.b_o)
+        linears = [fused.Linear(w.T, b, w.shape[1]) for w, b in pairs]
+        counts = p.n_heads, p.n_kv_heads, p.n_kv_heads
+        if fused.accepts(inputs, linears, counts, options):
+            return fused.attention_layer(inputs, linears, counts, options)
     q, k, v = project_inputs(x, p, context)
     heads = split_heads(q, p.n_heads), split_heads(k, p.n_kv_heads), split_heads(v, p.n_kv_heads)
     result = attention(*heads, **options)  # (..., n_heads, n_q, d_value)
     if options.get("return_lse"):
         return project(merge_heads(result[0]), p.w_o, p.b_o), result[1]
     return project(merge_heads(result), p.w_o, p.b_o)  # (..., n_q, d_out)
+
+
+def _fusable_inputs(x: Any, context: Any) -> tuple[Array, ...]:
+    """Those of the q, k and v projections, unless they are lists or torch is tracing."""
+    source = x if context is None else context
+    are_arrays = not tracing.is_tracing() and hasattr(x, "shape") and hasattr(source, "shape")
+    return (x, source, source) if are_arrays else ()
 
 
 def project_inputs(x: Array, p: Projections, context: Array | None) -> tuple[Array, Array, Array]:

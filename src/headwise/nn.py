@@ -1,10 +1,10 @@
 """The multi-head layer as a torch module, with a cache and a hook for RoPE."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from headwise import hooks
+from headwise import fused, hooks
 from headwise.cache import Contents, KVCache
 from headwise.core import tracing
 from headwise.core.errors import ShapeError, needs_extra
@@ -97,22 +97,36 @@ class MultiHeadAttention(torch.nn.Module):
         _refuse_other_conventions(context, options)
         held = Contents() if cache is None else self._open(cache)
         unbatched = all(t is None or _rank(t) == 2 for t in (x, context, *held.contexts[-1:]))
-        q = _heads("x", x, self.q_proj, self.d_model, self.n_heads)  # (b, h, n_q, d_head)
-        if held.contexts:
-            _check_same_context(context, held.contexts)
-            k, v = held.filled()
+        options["dropout"] = options.get("dropout", self.dropout) if self.training else 0.0
+        inputs = self._inputs(x, context, held)
+        counts = self.n_heads, self.n_kv_heads, self.n_kv_heads
+        modules = self.q_proj, self.k_proj, self.v_proj, self.o_proj
+        linears = None if tracing.is_tracing() or hooks.is_hooked(self) else _plain_linears(modules)
+        if linears and not fused.accepts(inputs, linears, counts, options):
+            linears = None
+        if linears and cache is None and self.rotary is None:
+            return _unbatch(fused.attention_layer(inputs, linears, counts, options), unbatched)
+
+        if linears:
+            heads = fused.project_heads(inputs, linears, counts)
         else:
-            q, k, v = self._new_heads(q, x, context, held.length, positions)
+            heads = [split_heads(modules[i](x), counts[i]) for i, x in enumerate(inputs)]
+        if held.contexts:
+            q, (k, v) = heads[0], held.filled()
+        else:
+            q, k, v = self._rotated(
+                heads[0], heads[1], heads[2], held.length, positions
+            )  # (b, heads, tokens, size)
             if cache is not None:
                 # A copy: a write through .data, or to an inference tensor, bumps no version.
                 contexts = () if context is None else (context.detach().clone(),)
                 held = held.extended(k, v, weakref.ref(self), contexts)
-                k, v = held.filled()  # (b, kv_heads, n_k, d_head or d_value)
+                k, v = held.filled()
 
-        options["dropout"] = options.get("dropout", self.dropout) if self.training else 0.0
         result = hooks.wrap(self, attention)(q, k, v, **options)
         z, lse = result if options.get("return_lse") else (result, None)  # (b, h, n_q, d_value)
-        out = self.o_proj(merge_heads(z[0] if unbatched else z))  # (b, n_q, d_out)
+        z = z[0] if unbatched else z
+        out = fused.project_output(z, linears[3]) if linears else self.o_proj(merge_heads(z))
         if cache is not None:
             cache._contents = held
         return out if lse is None else (out, lse[0] if unbatched else lse)
@@ -131,19 +145,28 @@ class MultiHeadAttention(torch.nn.Module):
             )
         return held
 
-    def _new_heads(
-        self, q: Tensor, x: Tensor, context: Tensor | None, n_cached: int, positions: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if context is not None and n_cached:
+    def _inputs(self, x: Tensor, context: Tensor | None, held: Contents) -> tuple[Tensor, ...]:
+        """What q, k and v are projected from, with a batch axis; q's alone if the rest is cached."""
+        batched = _batched("x", x, self.d_model)
+        if held.contexts:
+            _check_same_context(context, held.contexts)
+            return (batched,)
+        if context is not None and held.length:
             raise ValueError("this cache holds x's own keys; the context needs a new KVCache()")
         if context is not None and self.rotary is not None:
             raise ValueError(
                 "rotary gives queries and keys the same positions, which a context does not "
                 "share; make the cross-attention layer without it"
             )
-        name, source = ("x, with no context,", x) if context is None else ("context", context)
-        k = _heads(name, source, self.k_proj, self.d_context, self.n_kv_heads)
-        v = _heads(name, source, self.v_proj, self.d_context, self.n_kv_heads)
+        if context is not None:
+            source = _batched("context", context, self.d_context)
+        else:
+            source = _batched("x, with no context,", batched, self.d_context)
+        return batched, source, source
+
+    def _rotated(
+        self, q: Tensor, k: Tensor, v: Tensor, n_cached: int, positions: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         if self.rotary is not None:
             if positions is None:
                 positions = torch.arange(n_cached, n_cached + q.shape[-2], device=q.device)
@@ -172,13 +195,34 @@ def _rank(x: Any) -> int:
     return x.ndim
 
 
-def _heads(name: str, x: Tensor, linear: torch.nn.Module, width: int, n_heads: int) -> Tensor:
+def _plain_linears(modules: Sequence[Any]) -> list[fused.Linear] | None:
+    """Their weights, unless calling one would do more than a product: it is wrapped, or hooked."""
+    every_module = torch.nn.modules.module
+    if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+        return None
+    linears = []
+    for module in modules:
+        if type(module) is not torch.nn.Linear or "forward" in vars(module):
+            return None
+        if module._forward_hooks or module._forward_pre_hooks:
+            return None
+        linears.append(fused.Linear(weight := module.weight, module.bias, weight.shape[0]))
+    return linears
+
+
+def _unbatch(result: Any, unbatched: bool) -> Any:
+    if not unbatched:
+        return result
+    return tuple(x[0] for x in result) if isinstance(result, tuple) else result[0]
+
+
+def _batched(name: str, x: Tensor, width: int) -> Tensor:
     if _rank(x) < 2 or x.shape[-1] != width:
         raise ShapeError(
             f"{name} has shape {tuple(x.shape)}, but this layer takes (batch, tokens, {width}) "
             "there; d_model sets x's width, and d_context the context's"
         )
-    return split_heads(linear(x if x.ndim > 2 else x[None]), n_heads)
+    return x if x.ndim > 2 else x[None]
 
 
 def _check_same_context(context: Tensor | None, cached: tuple[Tensor, ...]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from headwise import hooks, masks
+from headwise import fused, hooks, masks
 from headwise.core import tracing
 from headwise.core.errors import ShapeError, needs_extra
 from headwise.core.mask import as_mask
@@ -73,22 +73,38 @@ class MultiheadAttention(nn.MultiheadAttention):
             ends = torch.tensor(lengths, device=query.device)[:, None]
             key_padding_mask = torch.arange(query.shape[1], device=query.device) >= ends
 
-        batched = query.ndim == 3
-        q, k, v = _project(self, query, key, value)  # (batch, heads, tokens, head size)
-        padding, pairs = _shape_masks(key_padding_mask, attn_mask, q, k, batched)
-        k, v, padding, pairs = _append_keys(self, k, v, padding, pairs)
-        rate = self.dropout if self.training else 0.0
+        _check_inputs(self, query, key, value)
+        batched, batch_axis = query.ndim == 3, 0 if self.batch_first else 1
+        n_q, n_k = (x.shape[1 - batch_axis if batched else 0] for x in (query, key))
+        scores = query.shape[batch_axis] if batched else 1, self.num_heads, n_q, n_k
+        padding, pairs = _shape_masks(key_padding_mask, attn_mask, scores, batched)
+        rate, heads = self.dropout if self.training else 0.0, (self.num_heads,) * 3
+        inputs, linears = _fusable(self, query, key, value)
 
         weights = None
-        if need_weights:
-            out, weights = _attend_densely(self, q, k, v, padding, pairs, rate)
-        elif is_causal and padding is None:  # torch, too, trusts the hint in just this case
-            out = hooks.wrap(self, attention)(q, k, v, mask=masks.causal(), offset=0, dropout=rate)
+        if linears and not need_weights and self.bias_k is None and not self.add_zero_attn:
+            options = _attention_options(padding, pairs, is_causal, rate)
+            out = fused.attention_layer(inputs, linears, heads, options)
         else:
-            out = hooks.wrap(self, attention)(q, k, v, dropout=rate, **_as_options(padding, pairs))
-
-        out = out.permute(2, 0, 1, 3) if batched and not self.batch_first else out.transpose(1, 2)
-        out = F.linear(out.flatten(2), self.out_proj.weight, self.out_proj.bias)
+            qkv = (
+                fused.project_heads(inputs, linears, heads)
+                if linears
+                else _project(self, query, key, value)
+            )
+            q, k, v = qkv  # (batch, heads, tokens, head size)
+            k, v, padding, pairs = _append_keys(self, k, v, padding, pairs)
+            if need_weights:
+                z, weights = _attend_densely(self, q, k, v, padding, pairs, rate)
+            else:
+                options = _attention_options(padding, pairs, is_causal, rate)
+                z = hooks.wrap(self, attention)(q, k, v, **options)
+            if linears:
+                out = fused.project_output(z, linears[3])
+            else:
+                z = z.permute(2, 0, 1, 3) if batched and batch_axis else z.transpose(1, 2)
+                out = F.linear(z.flatten(2), self.out_proj.weight, self.out_proj.bias)
+        if linears and batched and batch_axis:
+            out = out.transpose(0, 1).contiguous()
         if lengths is not None:
             rows = [tokens[:n] for tokens, n in zip(out, lengths, strict=True)]
             out = torch.nested.as_nested_tensor(rows, layout=layout)
@@ -173,8 +189,35 @@ def _blank(original: type) -> Any:
     return object.__new__(_mixed_in(original))
 
 
+def _fusable(module: MultiheadAttention, *given: Tensor) -> tuple[list[Tensor], list[fused.Linear]]:
+    """The inputs with the batch first, and the four projections; or nothing, if not to be fused."""
+    if tracing.is_tracing() or hooks.is_hooked(module):
+        return [], []
+    inputs = list(given)
+    if given[0].ndim == 2 or not module.batch_first:
+        moved = {id(x): x[None] if x.ndim == 2 else x.transpose(0, 1) for x in given}
+        inputs = [moved[id(x)] for x in given]
+    packed, bias, width, out = (
+        module.in_proj_weight,
+        module.in_proj_bias,
+        module.embed_dim,
+        module.out_proj,
+    )
+    if packed is not None:
+        linears = [fused.Linear(packed, bias, width, i * width) for i in range(3)]
+    else:
+        biases = (None,) * 3 if bias is None else bias.chunk(3)
+        apart = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
+        linears = [fused.Linear(w, b, len(w)) for w, b in zip(apart, biases, strict=True)]
+    linears.append(fused.Linear(weight := out.weight, out.bias, weight.shape[0]))
+    return (
+        (inputs, linears)
+        if fused.accepts(inputs, linears, (module.num_heads,) * 3, {})
+        else ([], [])
+    )
+
+
 def _project(module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    _check_inputs(module, query, key, value)
     packed, bias = module.in_proj_weight, module.in_proj_bias
     if packed is not None and query is key and key is value:
         projected = list(F.linear(query, packed, bias).chunk(3, -1))
@@ -210,10 +253,10 @@ def _check_inputs(module: MultiheadAttention, query: Tensor, key: Tensor, value:
 
 
 def _shape_masks(
-    padding: Tensor | None, pairs: Tensor | None, q: Tensor, k: Tensor, batched: bool
+    padding: Tensor | None, pairs: Tensor | None, scores: tuple[int, ...], batched: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """key_padding_mask as (batch, 1, 1, n_k); attn_mask as ([batch, heads,] n_q, n_k)."""
-    (batch, heads, n_q, _), n_k = q.shape, k.shape[2]
+    batch, heads, n_q, n_k = scores
     if padding is not None:
         _check_mask("key_padding_mask", padding, [(batch, n_k) if batched else (n_k,)])
         padding = padding.reshape(batch, 1, 1, n_k)
@@ -248,6 +291,14 @@ def _append_keys(
     added = k.shape[2] - n_k
     padded = [F.pad(mask, (0, added)) if added and mask is not None else mask for mask in given]
     return k, v, *padded
+
+
+def _attention_options(
+    padding: Tensor | None, pairs: Tensor | None, is_causal: bool, rate: float
+) -> dict[str, Any]:
+    if is_causal and padding is None:  # torch, too, trusts the hint in just this case
+        return {"mask": masks.causal(), "offset": 0, "dropout": rate}
+    return {"dropout": rate, **_as_options(padding, pairs)}
 
 
 def _as_options(padding: Tensor | None, pairs: Tensor | None) -> dict[str, Any]:

@@ -92,7 +92,13 @@ def checked_address(x: Array, elements: int | None = None) -> int:
 def in_storage(x: Array) -> Array:
     """A tensor that torch is about to read. Some of its operations crash on freed storage."""
     torch = library(x)
-    if not is_tracing() and type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta:
+    if (
+        torch is not np
+        and not is_tracing()
+        and type(x) is torch.Tensor
+        and x.layout == torch.strided
+        and not x.is_meta
+    ):
         checked_address(x)
     return x
 
@@ -181,6 +187,11 @@ def empty_heads(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     steps = strides(model)
     if len(steps) < 3 or not 0 < steps[-3] < steps[-2]:
         return empty(model, shape, dtype)
+    return empty_tokens_first(model, shape, dtype)
+
+
+def empty_tokens_first(model: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """An empty (..., heads, n, d) that lies in memory as (..., n, heads, d)."""
     *lead, heads, n, d = shape
     if isinstance(model, np.ndarray):
         return np.empty((*lead, n, heads, d), dtype).swapaxes(-3, -2)

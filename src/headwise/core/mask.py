@@ -11,6 +11,8 @@ from headwise.core.arrays import Array
 from headwise.core.spans import UNBOUNDED, Rule
 
 _MAX_TERMS = 64  # `&` of unions multiplies their terms
+# The rank at which a rule's array has a batch axis; 0 if it never has one.
+_BATCHED_RANKS = {"window": 0, "packed": 0, "lengths": 1, "prefix": 1, "padding": 2, "documents": 2}
 
 
 class Mask:
@@ -114,6 +116,19 @@ class Mask:
             )
         )
 
+    def _has_entries(self) -> bool:
+        """Whether `_entries` knows all of its rules."""
+        return all(rule.kind in _BATCHED_RANKS for term in self._rules for rule in term)
+
+    def _entries(self, part: slice) -> "Mask":
+        """The mask of these batch entries."""
+
+        def cut(rule: Rule) -> Rule:
+            batched = _leading_axes(rule)[:1] > (1,)
+            return rule._replace(arrays=(rule.arrays[0][part],)) if batched else rule
+
+        return Mask(tuple(tuple(map(cut, term)) for term in self._rules))
+
     def _lower(self, frame: spans.Frame, offset_given: bool) -> tuple[spans.Term, ...]:
         """Lower once for all the layers of a model, which pass the same mask at the same sizes."""
         identity = self._identity()
@@ -163,7 +178,7 @@ def _leading_axes(rule: Rule) -> tuple[int, ...]:
     """The axes that a rule puts before (n_q, n_k)."""
     if rule.kind == "array":
         return tuple(rule.arrays[0].shape[:-2])
-    batched_rank = {"lengths": 1, "prefix": 1, "padding": 2, "documents": 2}.get(rule.kind)
+    batched_rank = _BATCHED_RANKS.get(rule.kind)
     if batched_rank and rule.arrays and rule.arrays[0].ndim == batched_rank:
         return len(rule.arrays[0]), 1
     return ()

@@ -70,7 +70,7 @@ def test_a_kernel_stops_and_the_next_call_works(monkeypatch, name):
 def test_the_call_finishes_if_the_users_handler_does_not_raise(monkeypatch):
     x, heard = np.random.default_rng(0).standard_normal((6000, 64), np.float32), []
     expected = headwise.attention(x, x, x)
-    monkeypatch.setattr(schedule, "_SLOW_WORK", 1)
+    monkeypatch.setattr(schedule, "SLOW_WORK", 1)
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)

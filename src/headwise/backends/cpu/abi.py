@@ -18,6 +18,8 @@ RUN_KEYS = 32  # divides every key block
 
 CANCELLED = 2**62  # a job counter from here on tells running jobs to stop
 
+PANEL_FEATURES = 48  # output features at a time: whole register tiles, and whole cache lines
+
 if TYPE_CHECKING:
     Axes: TypeAlias = Any
 else:
@@ -188,3 +190,28 @@ class ScanArgs(KernelArgs):
     # two numbers follow for every RUN_KEYS keys: the next key that is visible, and that is not 0.
     extents: Operand
     n_runs: int  # 0 unless one row serves every query
+
+
+@struct
+class Projection(Struct):
+    """out = x @ weight.T + bias, for the x of the LinearArgs that it is part of."""
+
+    weight: Operand  # (features, depth)
+    bias: Operand
+    out: Operand  # (tokens, features), in the kernel's dtype
+    features: int
+    needed: int  # the address of a bool for each token, or 0. Tokens that are not needed may get 0
+
+
+@struct
+class LinearArgs(KernelArgs):
+    x: Operand  # (tokens, depth)
+    tokens: int
+    depth: int
+    block_tokens: int  # a job is this many tokens and `job_features` features of one projection
+    job_features: int
+    block_jobs: int  # jobs per block of tokens
+    streaming: int  # whether to take dot products, for too few tokens to fill the lanes
+    first: Projection
+    second: Projection
+    third: Projection

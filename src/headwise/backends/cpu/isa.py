@@ -13,6 +13,11 @@ class Isa(NamedTuple):
     key_block: int  # keys per score tile, which with its queries should stay in the L1 cache
     few_rows: int  # up to this many query rows per KV head, the decode kernel is the faster
 
+    @property
+    def few_tokens(self) -> int:
+        """Up to this many, a projection takes dot products instead of filling a tile's lanes."""
+        return self.register_bytes // 8
+
     def lanes(self, itemsize: int) -> int:
         """Queries per tile."""
         return self.register_bytes * self.tile_registers // itemsize
@@ -69,3 +74,7 @@ def current() -> Isa:
     if platform.machine().lower() in ("arm64", "aarch64"):
         return ISAS["neon"]
     return ISAS["avx512" if "+avx512f" in target().features.split(",") else "avx2"]
+
+
+def host_features() -> set[str]:
+    return {name[1:] for name in target().features.split(",") if name.startswith("+")}

@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from headwise.backends.cpu.abi import PANEL_FEATURES
 from headwise.backends.cpu.isa import DECODE_KEY_BLOCK, DECODE_LANES, Isa
 from headwise.core.sizes import Sizes
 from headwise.core.spans import Term
@@ -14,7 +15,9 @@ _JOBS_PER_THREAD = 8  # so that uneven jobs even out
 _SPLIT_JOBS = 64  # with few rows, split-K cuts the keys until there are about this many jobs
 _MIN_SPLIT_KEYS = 960  # whole key blocks, of either kernel
 _SPLIT_ROWS = 64
-_SLOW_WORK = 2**33  # multiply-adds in float32 that take one core about a quarter of a second
+_TOKEN_BLOCK_BYTES = 3 * 2**16  # a block of packed tokens stays in the L2 cache beside the weights
+_MAX_TOKEN_TILES = 32
+SLOW_WORK = 2**33  # multiply-adds in float32 that take one core about a quarter of a second
 
 
 class ForwardPlan(NamedTuple):
@@ -31,6 +34,13 @@ class PartsPlan(NamedTuple):
     parts: int
 
 
+class LinearPlan(NamedTuple):
+    block_tokens: int
+    job_features: int
+    block_jobs: int
+    n_jobs: int
+
+
 def work(sizes: Sizes) -> int:
     """Roughly the multiply-adds of a forward pass; reading a key counts as four rows."""
     rows = sizes.heads * sizes.n_q + 4 * sizes.kv_heads
@@ -39,7 +49,7 @@ def work(sizes: Sizes) -> int:
 
 def is_slow(work: int, sizes: Sizes, terms: tuple[Term, ...], itemsize: int, threads: int) -> bool:
     """Whether a launch may keep Ctrl-C waiting, given the `work` that it would do with no mask."""
-    limit = threads * _SLOW_WORK * 4 // itemsize
+    limit = threads * SLOW_WORK * 4 // itemsize
     if work <= limit or not terms:
         return work > limit
     visible = sum(float((term.stop - term.start).clip(0).mean()) for term in terms)
@@ -87,6 +97,18 @@ def plan_summary(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> PartsPl
     parts = _fewest_parts(math.prod(sizes.lead) * sizes.heads, threads, _ceil(rows, lanes))
     wanted = 8 * parts if parts > 1 else 1
     return PartsPlan(_block_rows(rows, 2 * sizes.d_k * itemsize, lanes, wanted), parts)
+
+
+def plan_linear(tokens: int, depth: int, features: list[int], isa: Isa, threads: int) -> LinearPlan:
+    """Equal blocks of tokens, each against parts of the features if that gives too few jobs."""
+    lanes = isa.lanes(4)
+    tiles = min(max(1, _TOKEN_BLOCK_BYTES // (4 * depth * lanes)), _MAX_TOKEN_TILES)
+    block_tokens = _round_up(_ceil(tokens, _ceil(tokens, tiles * lanes)), lanes)
+    blocks = _ceil(tokens, block_tokens)
+    parts = _ceil(2 * _JOBS_PER_THREAD * threads, blocks)
+    job_features = _round_up(_ceil(sum(features), parts), PANEL_FEATURES)
+    block_jobs = sum(_ceil(n, job_features) for n in features)
+    return LinearPlan(block_tokens, job_features, block_jobs, blocks * block_jobs)
 
 
 def _fewest_parts(batch_heads: int, threads: int, most: int) -> int:

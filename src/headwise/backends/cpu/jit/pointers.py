@@ -71,6 +71,7 @@ _VIEWS: dict[str, Callable[[PointerType], PointerType]] = {
     "registers": lambda p: p.view(p.register_lanes),
     "halves": lambda p: p.view(p.lanes // 2),
     "squares": lambda p: p.view(min(p.lanes, p.register_lanes)),  # what `transpose_square` takes
+    "fours": lambda p: p.view(4),
     "int32": lambda p: p.view(p.lanes, types.int32),
     "int64": lambda p: p.view(p.lanes, types.int64),
     "float64": lambda p: p.view(p.lanes, types.float64),
