@@ -94,7 +94,7 @@ def test_a_large_trace_says_that_it_is_abridged_and_who_owns_which_columns():
 
 
 def test_a_head_keeps_its_colour():
-    text = run("", FORCE_COLOR="1", TERM="xterm-256color", NO_COLOR="").stdout
+    text = run("", FORCE_COLOR="1", TERM="xterm-256color", NO_COLOR=None).stdout
     colours = [set(re.findall(rf"38;5;(\d+)m[- ]*head {head}", text)) for head in (0, 1)]
     assert [len(found) for found in colours] == [1, 1]
     assert colours[0] != colours[1]

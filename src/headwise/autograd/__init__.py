@@ -7,9 +7,12 @@ the call gets the custom ops of `ops`.
 
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+from headwise.core.errors import needs_extra
+
+with needs_extra("torch"):
+    import torch
+    from torch import Tensor
+    from torch.autograd import forward_ad
 
 from headwise.autograd import eager, ops, schema
 from headwise.autograd.gradients import readable

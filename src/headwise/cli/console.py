@@ -11,7 +11,7 @@ from rich.console import Console
 
 from headwise.viewer.text import printable
 
-_USER_ERRORS = ValueError, TypeError, OSError, ModuleNotFoundError, MemoryError
+_USER_ERRORS = ValueError, TypeError, OSError, ImportError, MemoryError
 
 
 def option(metavar: str, meaning: str, **settings: Any) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
 
+from headwise.core import versions
+
 DENSE_LIMIT = 2 * 2**30
 
 
@@ -15,9 +17,15 @@ class ShapeError(ValueError):
 
 
 @contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Wrap the imports of an optional dependency, so that its absence names the extra."""
+def needs_extra(extra: str, *modules: str) -> Iterator[None]:
+    """Wrap the imports of an optional dependency, so that its absence names the extra.
+
+    torch, which every extra brings, and `modules` must be at their floors. The rest of the extra
+    is not checked, so that an old transformers does not stop a part that uses only torch.
+    """
     try:
+        for module in "torch", *modules:
+            versions.check(module, extra)
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(

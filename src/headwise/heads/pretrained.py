@@ -7,7 +7,7 @@ from typing import Any
 
 from headwise.core.errors import needs_extra
 
-with needs_extra("models"):
+with needs_extra("models", "transformers"):
     import torch
     import transformers
 

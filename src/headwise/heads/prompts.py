@@ -97,7 +97,7 @@ def from_text(model: Any, tokenizer: Any, text: str, answer: str | None = None) 
 
 
 def from_image(model: Any, name: str, path: Path) -> Prompt:
-    with needs_extra("models"):
+    with needs_extra("models", "PIL"):
         from PIL import Image, ImageOps
 
     check_takes(model, "pixel_values")

@@ -7,7 +7,7 @@ from typing import Any
 
 from headwise.core.errors import needs_extra
 
-with needs_extra("serve"):
+with needs_extra("serve", "fastapi", "uvicorn"):
     import uvicorn
     from fastapi import FastAPI, HTTPException
     from fastapi.middleware.trustedhost import TrustedHostMiddleware

@@ -13,7 +13,7 @@ device.py          what is refused, and how a kernel is launched
 
 from headwise.core.errors import needs_extra
 
-with needs_extra("gpu"):
+with needs_extra("gpu", "triton"):
     from .backward_pass import backward
     from .forward_pass import attention, forward
     from .summaries import summarize, weights

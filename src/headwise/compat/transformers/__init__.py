@@ -2,9 +2,7 @@
 
 from headwise.core.errors import needs_extra
 
-with needs_extra("models"):
-    import torch  # noqa: F401  transformers itself imports without it
-
+with needs_extra("models", "transformers"):
     from headwise.compat.transformers import registration
 
 __all__: list[str] = []
