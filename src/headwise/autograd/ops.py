@@ -34,8 +34,8 @@ def backward(*arguments: Any) -> Sequence[Tensor]:
 def wanted(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
     """The gradients that autograd asks for, and None for every other input."""
     needs = ctx.needs_input_grad
-    chosen = [grad if need else None for grad, need in zip(grads, needs, strict=False)]
-    return *chosen, *[None] * (len(needs) - len(chosen))
+    # Not zip(strict=), which torch 2.9's compiled autograd cannot carry across a graph break.
+    return tuple([grads[i] if need and i < len(grads) else None for i, need in enumerate(needs)])
 
 
 @torch.library.custom_op(
