@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import isa, projections
+from headwise.backends.cpu import isa, layer_cache, projections
 from headwise.backends.cpu.projections import Linear
 from headwise.core import arrays, spans
 from headwise.core.arrays import Array
 from headwise.core.mask import Mask, as_mask
+from headwise.core.options import Options
 from headwise.functional import attention
 
 # Batch entries run in groups whose q, k and v take about this much. They then stay in the L3
 # cache, and the allocator reuses their memory instead of mapping new pages.
 _GROUP_BYTES = 6 * 2**20
+_OPTIONS = frozenset(Options._fields)
 _MIN_SKIPPING_WORK = (
     2**24
 )  # multiply-adds; with less, finding the hidden keys costs more than it saves
@@ -70,7 +72,11 @@ def attention_layer(
     options: dict[str, Any],
 ) -> Any:
     """What `accepts` has passed: project the (query, key, value) `inputs`, attend, project again."""
-    query, key, _ = inputs
+    query, key, value = inputs
+    if query is key is value and query.dtype.itemsize == 4 and _OPTIONS.issuperset(options):
+        out = layer_cache.self_attention(_contiguous(query), linears, heads, Options(**options))
+        if out is not None:
+            return out
     batch, seen, size = len(query), None, len(query)
     if query.ndim == key.ndim == 3 and batch == len(key):
         scores = batch, heads[0], query.shape[1], key.shape[1]

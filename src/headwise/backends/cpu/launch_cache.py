@@ -33,14 +33,9 @@ _entries: dict[Any, _Entry] = {}
 
 
 def attention(q: Array, k: Array, v: Array, options: Options) -> Array:
-    mask, offset, others = options.mask, options.offset, options[2:]
-    mask = () if mask is None else mask._identity() if isinstance(mask, Mask) else None
-    cacheable = mask is not None and (offset is None or type(offset) is int)
-    for x in others:
-        if x is not None and type(x) is not float:
-            cacheable = False
-    if not cacheable or options.dropout:
+    if (plain := options_key(options)) is None:
         return forward_pass.forward(problem.build(q, k, v, options), with_stats=False)[0]
+    mask, offset, others = plain
     in_numpy = isinstance(q, np.ndarray)
     steps = strides if in_numpy else type(q).stride
     key = q.dtype, q.shape, steps(q), isa.current().name, others
@@ -60,6 +55,18 @@ def attention(q: Array, k: Array, v: Array, options: Options) -> Array:
     out = arrays.empty_heads(q, entry.launch.sizes.out, arrays.accumulation_dtype(q))
     entry.launch.run(q, k, v, out)
     return arrays.cast(out, q.dtype)
+
+
+def options_key(options: Options) -> tuple[Any, int | None, Any] | None:
+    """The mask's identity, the offset and the rest; or None if a launch with these is not cached."""
+    mask, offset, others = options.mask, options.offset, options[2:]
+    for x in others:
+        if x is not None and type(x) is not float:
+            return None
+    mask = () if mask is None else mask._identity() if isinstance(mask, Mask) else None
+    if mask is None or options.dropout or not (offset is None or type(offset) is int):
+        return None
+    return mask, offset, others
 
 
 def _miss(key: Any, arguments: Any, call: problem.Problem) -> Array:

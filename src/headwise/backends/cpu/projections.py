@@ -28,11 +28,38 @@ class Linear(NamedTuple):
     first: int = 0
 
 
-class _Plan(NamedTuple):
-    args: LinearArgs
+class Launch(NamedTuple):
+    """Planned projections of one input, with every address left open."""
+
     kernel: disk_cache.Kernel
+    args: LinearArgs
+    threads: int
     slow: bool
-    places: list[tuple[int, int, int, int]]  # extent and first byte, of each weight and bias
+    places: list[
+        tuple[int, int, int, int, int]
+    ]  # the slot; extent and first byte of weight and bias
+
+    def copy(self) -> "Launch":
+        return self._replace(args=LinearArgs.from_buffer_copy(self.args))
+
+    def bind(
+        self, args: LinearArgs, x: int, linears: Sequence[Linear], outs: Sequence[Array] = ()
+    ) -> None:
+        """Set the addresses. The weights' are read at each call, so they are never stale."""
+        _set_word(args, _X, x)
+        for index, (slot, weight_extent, weight_start, bias_extent, bias_start) in enumerate(
+            self.places
+        ):
+            weight, bias, _, first = linears[index]
+            if not (first and index):  # or else they are those of the packed weight before
+                weights, biases = (
+                    address(weight, weight_extent),
+                    bias is not None and address(bias, bias_extent),
+                )
+            _set_word(args, slot + _WEIGHT, weights + weight_start)
+            _set_word(args, slot + _BIAS, biases + bias_start)
+            if outs:
+                _set_word(args, slot + _OUT, address(outs[index], 0))
 
 
 @cache
@@ -59,29 +86,32 @@ def project(
     The caller has checked the shapes and dtypes. x holds `tokens` contiguous rows, and so does
     each float32 array of `outs`. A token whose flag in `needed` is False may get any finite values.
     """
-    layouts, features = [], 0
-    for weight, bias, n, first in linears:
-        steps = None if bias is None else strides(bias)
-        layouts.append((weight.shape, strides(weight), steps, n, first))
-        features += n
-    depth = layouts[0][0][1]
-    work = (tokens + 8) * depth * features  # reading a weight counts as eight tokens
-    n_threads = threads.worth(work)
-    plan = _plan(x.dtype, tokens, tuple(layouts), work, n_threads, isa.current().name)
-    args = LinearArgs.from_buffer_copy(plan.args)
-    _set_word(args, _X, address(x, tokens * depth))
-    for slot, (weight, bias, _, _), out, place in zip(_SLOTS, linears, outs, plan.places):  # noqa: B905
-        _set_word(args, slot + _WEIGHT, address(weight, place[0]) + place[1])
-        _set_word(args, slot + _OUT, address(out, 0))
-        if bias is not None:
-            _set_word(args, slot + _BIAS, address(bias, place[2]) + place[3])
-    for slot, flags in zip(_SLOTS, needed):  # noqa: B905
+    launch = plan(x.dtype, tokens, layouts_of(linears))
+    args = LinearArgs.from_buffer_copy(launch.args)
+    launch.bind(args, address(x, args.x.extent), linears, outs)
+    for slot, flags in zip(_SLOTS, needed, strict=False):
         _set_word(args, slot + _NEEDED, 0 if flags is None else address(flags))
-    threads.run(plan.kernel, args, n_threads, plan.slow)
+    threads.run(launch.kernel, args, launch.threads, launch.slow)
+
+
+def layouts_of(linears: Sequence[Linear]) -> tuple[Any, ...]:
+    """All that a plan takes from them."""
+    return tuple(
+        [
+            (w.shape, strides(w), b is not None and strides(b), n, first)
+            for w, b, n, first in linears
+        ]
+    )
+
+
+def plan(dtype: Any, tokens: int, layouts: Any) -> Launch:
+    return _plan(dtype, tokens, layouts, threads.available(), isa.current().name)
 
 
 @lru_cache(maxsize=256)
-def _plan(dtype: Any, tokens: int, layouts: Any, work: int, n_threads: int, _isa: str) -> _Plan:
+def _plan(dtype: Any, tokens: int, layouts: Any, _threads: int, _isa: str) -> Launch:
+    work = (tokens + 8) * layouts[0][0][1] * sum(x[3] for x in layouts)  # a read counts as 8 tokens
+    n_threads = threads.worth(work)
     depth, unit = layouts[0][0][1], dtype.itemsize if isinstance(dtype, np.dtype) else 1
     args = LinearArgs(x=layout((tokens, depth), (depth * unit, unit), dtype), tokens=tokens)
     places, contiguous = [], True
@@ -93,7 +123,7 @@ def _plan(dtype: Any, tokens: int, layouts: Any, work: int, n_threads: int, _isa
             projection.bias = layout(shape[:1], bias_steps, dtype)
         weight, bias = projection.weight, projection.bias
         places.append(
-            (weight.extent, first * weight.row_step, bias.extent, first * bias.column_step)
+            (slot, weight.extent, first * weight.row_step, bias.extent, first * bias.column_step)
         )
         contiguous &= weight.column_step == dtype.itemsize
     jobs = schedule.plan_linear(tokens, depth, [x[3] for x in layouts], isa.current(), n_threads)
@@ -101,4 +131,4 @@ def _plan(dtype: Any, tokens: int, layouts: Any, work: int, n_threads: int, _isa
     args.n_jobs, args.block_jobs = jobs.n_jobs, jobs.block_jobs
     args.streaming = contiguous and depth % 16 == 0 and tokens <= isa.current().few_tokens
     kernel = disk_cache.load("linear", np.empty(0, np.float32))
-    return _Plan(args, kernel, work > n_threads * schedule.SLOW_WORK, places)
+    return Launch(kernel, args, n_threads, work > n_threads * schedule.SLOW_WORK, places)
