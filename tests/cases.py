@@ -13,7 +13,7 @@ from headwise.core.options import Options
 
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 # Both sides of the lane counts, the key blocks and the query blocks.
-LENGTHS = 1, 2, 3, 5, 8, 9, 15, 16, 17, 33, 63, 64, 65, 95, 96, 97, 130, 193, 257
+LENGTHS = 1, 2, 3, 5, 8, 9, 15, 16, 17, 33, 63, 64, 65, 95, 96, 97, 128, 129, 193, 257
 HEAD_SIZES = 1, 2, 3, 7, 8, 16, 17, 24, 32, 40, 64, 65, 80
 MASKS = "causal", "window", "lengths", "padding", "documents", "packed", "prefix", "array"
 ULPS = 4

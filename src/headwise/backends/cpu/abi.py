@@ -123,6 +123,10 @@ class KernelArgs(Struct):
 
     next_job: int
     n_jobs: int
+    # Until job `batched_until`, a thread draws `batch` jobs at once. Neighbouring heads share cache
+    # lines and pages, and a job can prefetch for the next.
+    batch: int
+    batched_until: int
 
 
 @struct
@@ -211,6 +215,7 @@ class LinearArgs(KernelArgs):
     block_tokens: int  # a job is this many tokens and `job_features` features of one projection
     job_features: int
     block_jobs: int  # jobs per block of tokens
+    whole_blocks: int  # the first blocks are one job each, so that only one thread packs them
     streaming: int  # whether to take dot products, for too few tokens to fill the lanes
     first: Projection
     second: Projection

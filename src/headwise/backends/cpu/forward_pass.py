@@ -83,6 +83,7 @@ def plan_jobs(
     n_threads = threads.worth(work)
     jobs = schedule.plan_forward(sizes, isa.current(), itemsize, n_threads, training)
     args.n_jobs, args.splits, args.split_keys = jobs.n_jobs, jobs.splits, jobs.split_keys
+    args.batch, args.batched_until = schedule.batch_jobs(jobs.n_jobs, n_threads)
     args.params.block_rows, args.params.key_block = jobs.block_rows, jobs.key_block
     if jobs.splits > 1 and not args.split_step:
         one_split = np.empty((*sizes.rows, sizes.d_v + 2), f"f{itemsize}")

@@ -27,7 +27,7 @@ ISAS = {
     isa.name: isa
     for isa in [
         Isa("avx512", register_bytes=64, tile_registers=4, key_block=96, few_rows=16),
-        Isa("avx2", register_bytes=32, tile_registers=2, key_block=96, few_rows=12),
+        Isa("avx2", register_bytes=32, tile_registers=2, key_block=128, few_rows=12),
         Isa("neon", register_bytes=16, tile_registers=4, key_block=96, few_rows=8),
     ]
 }

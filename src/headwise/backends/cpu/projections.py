@@ -128,7 +128,11 @@ def _plan(dtype: Any, tokens: int, layouts: Any, _threads: int, _isa: str) -> La
         contiguous &= weight.column_step == dtype.itemsize
     jobs = schedule.plan_linear(tokens, depth, [x[3] for x in layouts], isa.current(), n_threads)
     args.depth, args.block_tokens, args.job_features = depth, jobs.block_tokens, jobs.job_features
-    args.n_jobs, args.block_jobs = jobs.n_jobs, jobs.block_jobs
+    args.n_jobs, args.block_jobs, args.whole_blocks = (
+        jobs.n_jobs,
+        jobs.block_jobs,
+        jobs.whole_blocks,
+    )
     args.streaming = contiguous and depth % 16 == 0 and tokens <= isa.current().few_tokens
     kernel = disk_cache.load("linear", np.empty(0, np.float32))
     return Launch(kernel, args, n_threads, work > n_threads * schedule.SLOW_WORK, places)

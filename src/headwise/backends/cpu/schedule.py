@@ -12,8 +12,9 @@ from headwise.core.spans import Term
 _BLOCK_BYTES = 2**20  # a block's queries and sums may pass the L2 cache: they are read in order
 _MAX_BLOCK_ROWS = 512
 _JOBS_PER_THREAD = 8  # so that uneven jobs even out
+_MAX_BATCH = 12
 _SPLIT_JOBS = 64  # with few rows, split-K cuts the keys until there are about this many jobs
-_MIN_SPLIT_KEYS = 960  # whole key blocks, of either kernel
+_MIN_SPLIT_KEYS = 960
 _SPLIT_ROWS = 64
 _TOKEN_BLOCK_BYTES = 3 * 2**16  # a block of packed tokens stays in the L2 cache beside the weights
 _MAX_TOKEN_TILES = 32
@@ -38,6 +39,7 @@ class LinearPlan(NamedTuple):
     block_tokens: int
     job_features: int
     block_jobs: int
+    whole_blocks: int
     n_jobs: int
 
 
@@ -78,6 +80,12 @@ def plan_forward(
     return ForwardPlan(kernel, block_rows, key_block, splits, split_keys, jobs)
 
 
+def batch_jobs(n_jobs: int, threads: int) -> tuple[int, int]:
+    """How many to draw at once, and until when. The last are drawn singly, to end together."""
+    batch = max(1, min(_MAX_BATCH, n_jobs // (4 * threads)))
+    return batch, n_jobs - 3 * batch * threads
+
+
 def plan_backward(sizes: Sizes, groups: int, isa: Isa, itemsize: int, threads: int) -> PartsPlan:
     """Row blocks and key blocks are each partitioned round-robin into `parts`.
 
@@ -100,15 +108,18 @@ def plan_summary(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> PartsPl
 
 
 def plan_linear(tokens: int, depth: int, features: list[int], isa: Isa, threads: int) -> LinearPlan:
-    """Equal blocks of tokens, each against parts of the features if that gives too few jobs."""
+    """Equal blocks of tokens, the last of which are cut by features to even the threads out."""
     lanes = isa.lanes(4)
     tiles = min(max(1, _TOKEN_BLOCK_BYTES // (4 * depth * lanes)), _MAX_TOKEN_TILES)
     block_tokens = _round_up(_ceil(tokens, _ceil(tokens, tiles * lanes)), lanes)
     blocks = _ceil(tokens, block_tokens)
-    parts = _ceil(2 * _JOBS_PER_THREAD * threads, blocks)
+    whole = max(0, blocks - threads) // threads * threads
+    parts = _ceil(_JOBS_PER_THREAD * threads, blocks - whole)
     job_features = _round_up(_ceil(sum(features), parts), PANEL_FEATURES)
     block_jobs = sum(_ceil(n, job_features) for n in features)
-    return LinearPlan(block_tokens, job_features, block_jobs, blocks * block_jobs)
+    return LinearPlan(
+        block_tokens, job_features, block_jobs, whole, whole + (blocks - whole) * block_jobs
+    )
 
 
 def _fewest_parts(batch_heads: int, threads: int, most: int) -> int:

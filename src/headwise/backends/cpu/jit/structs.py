@@ -100,12 +100,12 @@ def struct_at(struct: Any) -> Any:
 
 
 @primitive
-def draw_job(_: Any, args: Any) -> Any:
-    """Take the next job's number, atomically."""
+def draw_jobs(_: Any, args: Any, count: Any) -> Any:
+    """Take the next `count` jobs atomically, and return the first one's number."""
 
-    def emit(_: Any, builder: Any, struct: Any) -> Any:
+    def emit(_: Any, builder: Any, struct: Any, n: Any) -> Any:
         counter = _slot(builder, args, struct, "next_job")
-        return builder.atomic_rmw("add", counter, I64(1), "monotonic")
+        return builder.atomic_rmw("add", counter, n, "monotonic")
 
     return types.int64, emit
 

@@ -4,7 +4,7 @@ from math import exp, inf, log
 
 from ..abi import ForwardArgs
 from ..jit.pointers import at
-from ..jit.structs import draw_job
+from ..jit.structs import draw_jobs
 from .operands import fill, locate
 
 ARGS = ForwardArgs
@@ -13,7 +13,7 @@ ARGS = ForwardArgs
 def kernel(args: ForwardArgs) -> None:
     params, reals = args.params, args.rows.scalars
     d_v, step = params.d_v, args.split_step // reals.row_bytes
-    row = draw_job(args)
+    row = draw_jobs(args, 1)
     while row < args.n_jobs:
         partials = at(reals, args.partials.address) + row * (d_v + 2)
         batch_head, query = divmod(row, params.n_q)
@@ -39,4 +39,4 @@ def kernel(args: ForwardArgs) -> None:
         if args.stats.address:
             stats = at(reals, locate(params, args.stats, entry, head) + query * args.stats.row_step)
             stats[0], stats[1] = row_max, log(row_sum) if row_sum != 0 else 0.0
-        row = draw_job(args)
+        row = draw_jobs(args, 1)

@@ -13,19 +13,26 @@ from .tiles import Tile, Workspace, read_keys
 
 
 @routine
-def init_job(args: ForwardArgs, work: Workspace, job: int) -> tuple[int, int, int, int]:
-    """Returns the job's split, its number of tiles, and its keys, from the start of a key block.
+def locate_job(args: ForwardArgs, job: int) -> tuple[int, int, int, int]:
+    """Its batch entry, first head, first row and split.
 
     Later rows come first. Under a causal mask they are the long jobs, and short ones then fill
     the gaps at the end.
     """
     params = args.params
     blocks = (params.n_rows + params.block_rows - 1) // params.block_rows
-    per_block = args.n_jobs // blocks
-    block, batch_head = blocks - 1 - job // per_block, job % per_block // args.splits
-    split, kv_heads = job % args.splits, params.heads // params.group
-    entry, first_head = batch_head // kv_heads, batch_head % kv_heads * params.group
-    n_tiles, start, stop = init_block(params, work, entry, first_head, block * params.block_rows)
+    from_end, rest = divmod(job, args.n_jobs // blocks)
+    batch_head, split = divmod(rest, args.splits)
+    entry, kv_head = divmod(batch_head, params.heads // params.group)
+    return entry, kv_head * params.group, (blocks - 1 - from_end) * params.block_rows, split
+
+
+@routine
+def init_job(args: ForwardArgs, work: Workspace, job: int) -> tuple[int, int, int, int]:
+    """Returns the job's split, its number of tiles, and its keys, from the start of a key block."""
+    params = args.params
+    entry, first_head, first_row, split = locate_job(args, job)
+    n_tiles, start, stop = init_block(params, work, entry, first_head, first_row)
     start = max(start - start % params.key_block, split * args.split_keys)
     return split, n_tiles, start, min(stop, (split + 1) * args.split_keys)
 

@@ -12,7 +12,7 @@ added. Along the way, it issues the queued `prefetches`.
 from typing import Any
 
 from ..jit.pointers import Rows, Scalars, at, load_many, on_stack, zeros
-from ..jit.routines import inlined, routine, separate
+from ..jit.routines import inlined, separate
 from ..jit.simd import add_outer, fma
 from .prefetch import PrefetchQueue, issue_prefetches
 
@@ -93,7 +93,7 @@ def _product(transposed: bool) -> Any:
 gemm, gemm_transposed = _product(False), _product(True)
 
 
-@routine
+@inlined
 def gemm_in_chunks(
     out: Rows,
     a: Scalars,
@@ -108,6 +108,8 @@ def gemm_in_chunks(
     """`gemm`, summing `chunk` terms at a time: short sums round less than one long one."""
     ones = on_stack(out, 1)
     ones[0] = 1
-    for index in range(max(1, (depth + chunk - 1) // chunk)):
-        i, rescale = index * chunk, ones if index else at(out, 0)
+    i = 0
+    while i < max(depth, 1):
+        rescale = ones if i else at(out, 0)
         gemm(out, rescale, a + i, pitch, rows, min(chunk, depth - i), b + i, width, prefetches)
+        i += chunk

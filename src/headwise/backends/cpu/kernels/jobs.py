@@ -5,7 +5,7 @@ from typing import Any
 from ..abi import CANCELLED
 from ..jit.pointers import free
 from ..jit.routines import inlined
-from ..jit.structs import draw_job, peek_job
+from ..jit.structs import draw_jobs, peek_job
 
 
 @inlined
@@ -20,10 +20,16 @@ def worker(allocate: Any, run_job: Any) -> Any:
         work = allocate(args)
         if work.address:
             work.job_counter = args.address
-            job = draw_job(args)
+            job = end = 0
             while job < args.n_jobs:
-                run_job(args, work, job)
-                job = draw_job(args)
+                if job == end:
+                    count = args.batch if job < args.batched_until else 1
+                    job = draw_jobs(args, count)
+                    end = min(job + count, args.n_jobs)
+                if job < end:
+                    work.following_job = job + 1 if job + 1 < end else args.n_jobs
+                    run_job(args, work, job)
+                    job += 1
             free(work.memory)
 
     return run_jobs

@@ -47,6 +47,7 @@ _STAGED = 256  # columns of x at a time
 class LinearWorkspace(Struct):
     memory: int
     job_counter: int
+    following_job: int
     packed_block: int  # the block of tokens that `x` holds
     x: RowsField  # for each tile, a row for each of the depth; when streaming, the tokens in turn
     sums: RowsField  # for each tile, a row for each feature of a panel
@@ -277,8 +278,7 @@ def _stream_panel(
 
 
 @inlined
-def _run_job(args: LinearArgs, work: LinearWorkspace, job: int) -> None:
-    block, part = divmod(job, args.block_jobs)
+def _run_part(args: LinearArgs, work: LinearWorkspace, block: int, part: int) -> None:
     p, feature = args.first, part * args.job_features
     while feature >= p.features:
         feature -= round_up(p.features, args.job_features)
@@ -301,6 +301,16 @@ def _run_job(args: LinearArgs, work: LinearWorkspace, job: int) -> None:
             _multiply_panel(args, work, p, first, count, feature, m)
             _write_panel(work, p, first, count, feature, m)
         feature += m
+
+
+@inlined
+def _run_job(args: LinearArgs, work: LinearWorkspace, job: int) -> None:
+    block, first, count = job, 0, args.block_jobs
+    if job >= args.whole_blocks:
+        block, first = divmod(job - args.whole_blocks, args.block_jobs)
+        block, count = block + args.whole_blocks, 1
+    for part in range(first, first + count):
+        _run_part(args, work, block, part)
 
 
 kernel = worker(_allocate, _run_job)

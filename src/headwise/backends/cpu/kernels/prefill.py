@@ -6,11 +6,19 @@ from ..abi import ForwardArgs, Params
 from ..jit.pointers import at
 from ..jit.routines import inlined, routine
 from ..jit.simd import where
-from .forward import init_job, output_of, save_stats, softmax_and_dropout, zero_hidden_values
+from .forward import (
+    init_job,
+    locate_job,
+    output_of,
+    save_stats,
+    softmax_and_dropout,
+    zero_hidden_values,
+)
 from .gemm import gemm_transposed
 from .jobs import worker
 from .mask import visible_keys
-from .operands import all_finite, fill
+from .operands import all_finite, fill, locate
+from .prefetch import enqueue_rows
 from .scores import EMPTY, FULL, block_keys, next_block, score_tile
 from .softmax import finalize_softmax
 from .tiles import (
@@ -62,6 +70,33 @@ def _prefetch_next(
         prefetch_lanes(params, work, tile, args.out, 0, params.d_v)
 
 
+@routine
+def _prefetch_following_job(args: ForwardArgs, work: Workspace, share: int, shares: int) -> None:
+    """Queue one share of its first keys, which likely start where this job's do, and its first tile."""
+    params, queue = args.params, work.prefetches
+    entry, head, row, _ = locate_job(args, work.following_job)
+    each = (params.key_block + shares - 1) // shares
+    key = tile_at(work, 0).start + share * each
+    k, v, q, rows = params.k, params.v, params.q, min(each, params.n_k - key)
+    enqueue_rows(
+        queue,
+        k,
+        locate(params, k, entry, head // params.kv_group) + key * k.row_step,
+        rows,
+        params.d_k,
+    )
+    enqueue_rows(
+        queue,
+        v,
+        locate(params, v, entry, head // params.kv_group) + key * v.row_step,
+        rows,
+        params.d_v,
+    )
+    if share + 1 == shares:
+        first = locate(params, q, entry, head) + row // params.group * q.row_step
+        enqueue_rows(queue, q, first, work.scores.lanes, params.d_k)
+
+
 @inlined
 def _attend_block(
     args: ForwardArgs, work: Workspace, split: int, n_tiles: int, first: int, count: int, last: bool
@@ -77,6 +112,8 @@ def _attend_block(
         tile = tile_at(work, index)
         if not last:
             prefetch_keys(params, work, params.k, params.v, end, index, n_tiles)
+        elif work.following_job < args.n_jobs:
+            _prefetch_following_job(args, work, index, n_tiles)
         key, n = visible_keys(params, tile, first, end)
         if not n:
             continue

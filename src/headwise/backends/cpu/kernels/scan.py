@@ -9,7 +9,7 @@ from ..abi import GAPS, MIXED, RUN_KEYS, ZEROS, Operand, ScanArgs
 from ..jit.pointers import Rows, Scalars, at, on_stack
 from ..jit.routines import routine
 from ..jit.simd import any_lane
-from ..jit.structs import draw_job
+from ..jit.structs import draw_jobs
 from .operands import locate, read_rows
 
 ARGS = ScanArgs
@@ -62,7 +62,7 @@ def _write_runs(x: Operand, row: int, n: int, runs: Scalars, n_runs: int, chunk:
 
 def kernel(args: ScanArgs) -> None:
     x, n, chunk = args.array, args.n_columns, on_stack(args.rows, _CHUNK_ROWS)
-    job = draw_job(args)
+    job = draw_jobs(args, 1)
     while job < args.n_jobs:
         for index in range(job * args.job_rows, min((job + 1) * args.job_rows, args.total_rows)):
             batch_head, query = divmod(index, args.n_rows)
@@ -79,4 +79,4 @@ def kernel(args: ScanArgs) -> None:
             if args.n_runs and _find(x, row, zeros_end, stop, -inf, True, chunk) < stop:
                 extent[2] = GAPS
                 _write_runs(x, row, n, extent + 3, args.n_runs, chunk)
-        job = draw_job(args)
+        job = draw_jobs(args, 1)

@@ -23,13 +23,13 @@ FULL = 1  # every lane sees them all, with no bias
 PARTIAL = 2  # one span for each lane describes the mask
 ADDITIVE = 3  # work.additive is an additive mask, with the bias in it
 
-_SHORT_CHUNK = 16
+_FEW_KEYS, _SHORT_CHUNK = 96, 16
 
 
 @inlined
-def has_few_keys(params: Params, tile: Tile) -> bool:
+def _has_few_keys(tile: Tile) -> bool:
     """With few keys, rounding errors do not average out, and it is cheap to take more care."""
-    return tile.stop - tile.start <= params.key_block
+    return tile.stop - tile.start <= _FEW_KEYS
 
 
 @routine
@@ -161,7 +161,7 @@ def score_tile(
     if kind != EMPTY:
         scores, keys = work.scores, work.keys.scalars + (key - first) * work.key_pitch
         d_k = params.d_k
-        chunk = _SHORT_CHUNK if has_few_keys(params, tile) else d_k + 1
+        chunk = _SHORT_CHUNK if _has_few_keys(tile) else d_k + 1
         gemm_in_chunks(
             scores, keys, work.key_pitch, n, d_k, chunk, tile.q, tile.size, work.prefetches
         )

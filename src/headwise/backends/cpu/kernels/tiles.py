@@ -57,6 +57,7 @@ class Workspace(Struct):
 
     memory: int
     job_counter: int  # its address
+    following_job: int  # n_jobs or more if it is not known
     tiles: int
     tile_bytes: int
     pitch: int  # scalars from one row of `staging` to the next
