@@ -176,6 +176,8 @@ X = normal(2, 4, 5, 8)
         ({"mask": masks.padding(np.ones((2, 5)))}, ShapeError, r"\(batch, n_k\) is \(2, 15\)"),
         ({"bias": torch.zeros(15, 15)}, NotImplementedError, "on rank 1: .* no bias"),
         ({"mask": masks.causal() & np.ones((15, 15), bool)}, NotImplementedError, "dense mask"),
+        ({"score_mod": max}, NotImplementedError, "no score_mod"),
+        ({"mask": masks.custom(max)}, NotImplementedError, "no masks.custom"),
         ({"backend": "reference"}, NotImplementedError, "backend='reference'"),
         ({"is_causal": True}, TypeError, "no option is_causal"),
     ],

@@ -153,6 +153,15 @@ def test_a_layer_decodes_with_a_cache():
         assert_close(steps[:, 8], model(x, backend="reference")[:, 8])
 
 
+def test_a_frozen_layer_keeps_its_indices_and_the_gradient_of_its_table():
+    model, x = Model(), doubles(5, 20, 8).detach()
+    model.layer.requires_grad_(False)
+    expected = model(x, backend="reference")
+    assert_alike(model(x), expected, model.table)
+    with torch.no_grad():
+        assert_close(model(x), expected)
+
+
 def test_survey_keeps_the_values_that_it_saw():
     model, x = Model(), doubles(2, 9, 8)
     q, k = (headwise.split_heads(f(x), 2) for f in (model.layer.q_proj, model.layer.k_proj))
@@ -222,6 +231,25 @@ def test_compiles_once_for_dynamic_shapes():
         with torch.compiler.set_stance(stance):
             got = compiled(x, table, 0.5, period)
         assert_alike(got, attend(x, table, 0.5, period, reference), (x, table))
+
+
+@pytest.mark.parametrize("distance", [torch.abs, abs])
+def test_compiling_follows_every_operator_or_breaks_the_graph(distance):
+    def run(x):
+        n = x.shape[-2]
+        mask = masks.custom(lambda b, h, i, j: ~(distance(i - j) > n // 2) | (j == n - 1))
+        return attention(x, x, x, mask=mask)
+
+    x = doubles(2, 9, 4)
+    compiled = torch.compile(run, fullgraph=distance is not abs, dynamic=True, backend="eager")
+    assert_close(compiled(x), run(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_jit_trace_reads_new_tensors():
+    traced = torch.jit.trace(lambda *given: attend(*given), (doubles(2, 2, 5, 4), doubles(2, 5)))
+    x, table = doubles(2, 2, 9, 4), doubles(2, 9)
+    assert_close(traced(x, table), attend(x, table))
 
 
 @pytest.mark.parametrize("strict", [True, False])

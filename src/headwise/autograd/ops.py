@@ -39,8 +39,9 @@ def wanted(needs: Sequence[bool], grads: Sequence[Any], captured: range) -> tupl
     """
     places = [*range(5), *[place for place in captured if needs[place]]]
     chosen: list[Any] = [None] * len(needs)
-    for place, grad in zip(places, grads, strict=True):
-        chosen[place] = grad if needs[place] else None
+    # Not zip(strict=), which torch 2.9's compiled autograd cannot carry across a graph break.
+    for index, place in enumerate(places):
+        chosen[place] = grads[index] if needs[place] else None
     return tuple(chosen)
 
 

@@ -4,6 +4,7 @@ graph.py         the nodes, their text, and `Traced`: a graph with the values th
 symbols.py       the stand-ins that the function is called with
 operations.py    torch's operations in terms of the graph's primitives
 tracer.py        from a Python function to a `Traced`
+dynamo.py        how the tracer calls the function under torch.compile
 binding.py       a `Traced` checked against one call, and given its indices
 evaluator.py     a graph in torch operations, on dense indices
 derivatives.py   the graphs of its derivatives

@@ -121,8 +121,8 @@ def _power(input: Any, exponent: Any) -> Any:
 def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
     tape = tape_of([input, min, max])
     x = tape.lift(input, tape.dtype_of(input))
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    x = x if min is None else where(_less(x, min), min, x)
+    return x if max is None else where(_less(max, x), max, x)
 
 
 def _extreme(name: str, elementwise: Operation) -> Operation:
@@ -201,7 +201,7 @@ def _invert(x: Any) -> Any:
 
 def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     scaled = x * beta
-    return where(scaled > threshold, x, _clamp(scaled, max=threshold).exp().log1p() / beta)
+    return where(_less(threshold, scaled), x, _clamp(scaled, max=threshold).exp().log1p() / beta)
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -219,7 +219,7 @@ def _leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
 
 
 def _hardtanh(x: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> Any:
-    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
+    return where(_at_most(x, min_val), min_val, where(_at_most(max_val, x), max_val, x))
 
 
 def _pure(name: str, activation: Operation) -> Operation:

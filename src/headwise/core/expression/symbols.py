@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from headwise.core.expression.graph import DTYPES, MAX_AXES, Node
+from headwise.core.tracing import is_dynamo
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}  # by torch's names; operations.py fills it
 
@@ -86,6 +87,11 @@ class Tape:
         return self.record("load", self.dtype_of(tensor), args, str(slots[0]))
 
     def refuse_array(self, tensor: Tensor, n_indices: int) -> NoReturn:
+        if is_dynamo() and tuple(tensor.shape) == (0,):
+            raise NotImplementedError(
+                f"torch.compile hides a call in {self.name} from its tracer: Python's abs, F.tanh, "
+                "F.sigmoid or F.hardswish. Write x.abs(), torch.tanh(x) and so on"
+            )
         raise TypeError(
             f"{self.name} uses a tensor of shape {tuple(tensor.shape)} with {n_indices} indices. "
             "It computes one score at a time, so index every axis, as in table[h, q_idx - kv_idx]"
@@ -102,7 +108,7 @@ class _Recorded:
     def __torch_function__(
         cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return apply(_name_of(function), *args, **(kwargs or {}))
+        return apply(name_of(function), *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -156,19 +162,7 @@ class Subtensor(_Recorded):
         return apply("getitem", self, index)
 
 
-class Recording(torch.overrides.TorchFunctionMode):
-    """For torch.compile, which would not look for symbols inside a tuple of indices."""
-
-    def __torch_function__(
-        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if tape_of([*args, *kwargs.values()]) is None:
-            return function(*args, **kwargs)
-        return apply(_name_of(function), *args, **kwargs)
-
-
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     """Unlike torch.where, the method takes the condition second."""
     return "Tensor.where" if function is Tensor.where else function.__name__
 
