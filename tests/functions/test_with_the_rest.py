@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import func
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import headwise
@@ -118,6 +119,14 @@ def test_empty_axes(batch, n_q, n_k):
     assert not any(x.any() for x in (out, tangent, *grads))
 
 
+def test_a_sparse_mask_skips_whole_words_of_its_table():
+    q, k = torch.randn(2, 130, 4), torch.randn(2, 3000, 4)
+    mask = masks.custom(lambda b, h, i, j: (j // 200 == i // 64 * 4) | (j == 1543) | (j > 2900 + h))
+    visible = np.stack([mask.to_array(130, 3000, 0)] * 2)
+    visible[1, :, 2901] = False
+    assert_close(attention(q, k, k, mask=mask, offset=0), attention(q, k, k, mask=visible))
+
+
 def test_numpy_inputs():
     x, table = doubles(2, 2, 9, 4).detach(), doubles(2, 9)
     assert_close(torch.from_numpy(attend(x.numpy(), table.detach())), attend(x, table))
@@ -222,6 +231,24 @@ def test_checkpointing_with_a_gradient_penalty():
     outs = checkpoint(attend, x, table, use_reentrant=False), attend(x, table, run=reference)
     slopes = [torch.autograd.grad(out.sin().sum(), x, create_graph=True)[0] for out in outs]
     assert_alike(*slopes, (x, table))
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if torch.is_tensor(result):
+            self.size = max(self.size, result.untyped_storage().nbytes())
+        return result
+
+
+def test_a_gradient_penalty_makes_no_square_tensor():
+    x, table = doubles(1, 1, 2048, 4), doubles(1, 2048)
+    with LargestTensor() as largest:
+        (slope,) = torch.autograd.grad(attend(x, table).square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert 0 < largest.size <= 2048**2 * 8 / 8
 
 
 def test_compiles_once_for_dynamic_shapes():

@@ -230,3 +230,18 @@ def test_wide_parts_of_the_keys_add_up_as_in_a_ring(kernel_device):
     assert out.dtype == dq.dtype == torch.float32
     torch.testing.assert_close(first[0] + second[0], dq)
     torch.testing.assert_close(torch.cat([first[1], second[1]], -2), dk)
+
+
+def test_forward_mode_and_second_derivatives_are_computed_in_blocks(attention):
+    q, k, v = inputs(4, 2, 40, 50, lead=(2,))
+    options = {"mask": masks.window(9, 0) & masks.documents(np.arange(50) % 3), "alibi": [0.1] * 4}
+    options |= {"offset": torch.tensor([3, 10]), "dropout": 0.1, "seed": 1}
+
+    def derivatives(run):
+        x = q.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(run(x).square().sum(), x, create_graph=True)
+        return torch.func.jvp(run, (q,), (q,)), torch.autograd.grad(slope.square().sum(), x)
+
+    got = derivatives(lambda q: attention(q, k, v, **options))
+    expected = derivatives(lambda q: textbook(q, k, v, **options).out.float())
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
