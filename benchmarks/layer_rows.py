@@ -50,7 +50,7 @@ LAYER_ROWS = {
 
 
 class LayerWorkload:
-    """A plain row runs `compat.MultiheadAttention`, and one with a pattern `nn.MultiHeadAttention`."""
+    """A row with a pattern runs `nn.MultiHeadAttention`, and the others the drop-in."""
 
     def __init__(self, row: LayerRow) -> None:
         torch.manual_seed(0)

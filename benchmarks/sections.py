@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import kernels, memory, models, ring, seeing, startup, sweep
+from benchmarks import kernels, layer, memory, models, ring, seeing, startup, sweep
 from benchmarks.jobs import Job, Plan
 
 
@@ -22,6 +22,7 @@ def _seeing(plan: Plan) -> list[Job]:
 
 SECTIONS: dict[str, Callable[[Plan], list[Job]]] = {
     "kernels": kernels.kernels,
+    "layer": layer.layer,
     "limits": kernels.limits,
     "neighbours": kernels.neighbours,
     "16-bit": kernels.half_precision,

@@ -1,4 +1,7 @@
+import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+from headwise.backends.cpu import isa
 
 settings.register_profile(
     "seeded",
@@ -9,3 +12,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=list(isa.ISAS))
+def width(request, monkeypatch):
+    """Run the test with the kernels shaped for each instruction set in turn."""
+    monkeypatch.setenv("HEADWISE_ISA", request.param)
+    isa.current.cache_clear()
+    yield isa.current()
+    isa.current.cache_clear()

@@ -71,7 +71,7 @@ def attention_layer(
     heads: Sequence[int],
     options: dict[str, Any],
 ) -> Any:
-    """What `accepts` has passed: project the (query, key, value) `inputs`, attend, project again."""
+    """Project the (query, key, value) `inputs` that `accepts` passed, attend, project again."""
     query, key, value = inputs
     if query is key is value and query.dtype.itemsize == 4 and _OPTIONS.issuperset(options):
         out = layer_cache.self_attention(_contiguous(query), linears, heads, Options(**options))

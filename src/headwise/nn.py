@@ -146,7 +146,7 @@ class MultiHeadAttention(torch.nn.Module):
         return held
 
     def _inputs(self, x: Tensor, context: Tensor | None, held: Contents) -> tuple[Tensor, ...]:
-        """What q, k and v are projected from, with a batch axis; q's alone if the rest is cached."""
+        """The inputs of the q, k and v projections, batched; q's alone if the rest is cached."""
         batched = _batched("x", x, self.d_model)
         if held.contexts:
             _check_same_context(context, held.contexts)

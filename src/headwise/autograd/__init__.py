@@ -57,7 +57,7 @@ def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor
         and (k.is_cpu and v.is_cpu if on_cpu else q.device == k.device == v.device)
     ):
         q, k, v = problem.check_inputs(q=q, k=k, v=v)
-    if tracing.is_recording():
+    if tracing.is_tracing() and tracing.is_recording():
         options = Options._make(map(_as_recorded, Options._fields, options))
     if options.dropout and options.seed is None:
         options = options._replace(seed=draw_seed())

@@ -23,7 +23,7 @@ _OUT = ForwardArgs.out.offset
 
 
 class Launch(NamedTuple):
-    """A planned call, with the addresses of q, k, v and the output left open."""
+    """A planned call. `run` repeats it on other arrays."""
 
     kernel: disk_cache.Kernel
     args: ForwardArgs
@@ -36,11 +36,16 @@ class Launch(NamedTuple):
 
     def run(self, q: Array, k: Array, v: Array, out: Array) -> None:
         """The arrays have the shapes, strides and dtypes that it was planned for."""
-        args = ForwardArgs.from_buffer_copy(self.args)
-        _set_word(args, _Q, address(q, self.extents[0]))
-        _set_word(args, _K, address(k, self.extents[1]))
-        _set_word(args, _V, address(v, self.extents[2]))
-        _set_word(args, _OUT, address(out, 0))  # made for this call
+        args, (q_extent, k_extent, v_extent) = ForwardArgs.from_buffer_copy(self.args), self.extents
+        in_numpy = type(out) is np.ndarray
+        find: Any = address if in_numpy else arrays.checked_address
+        _set_word(args, _Q, find(q, q_extent))
+        _set_word(args, _K, find(k, k_extent))
+        _set_word(args, _V, find(v, v_extent))
+        _set_word(args, _OUT, address(out) if in_numpy else out.data_ptr())
+        self.start(args, q)
+
+    def start(self, args: ForwardArgs, q: Array) -> None:
         if args.splits == 1:
             threads.run(self.kernel, args, self.threads, self.slow)
             return
@@ -59,7 +64,8 @@ def forward(
     out = arrays.empty_heads(q, sizes.out, dtype)
     stats = arrays.empty(q, (*sizes.rows, 2), dtype) if with_stats else None
     if 0 not in sizes.rows:
-        plan(problem, out, stats, training=wide).run(q, problem.k, problem.v, out)
+        launch = plan(problem, out, stats, training=wide)
+        launch.start(launch.args, q)
     return out if wide else arrays.cast(out, q.dtype), stats
 
 

@@ -58,7 +58,7 @@ def attention(q: Array, k: Array, v: Array, options: Options) -> Array:
 
 
 def options_key(options: Options) -> tuple[Any, int | None, Any] | None:
-    """The mask's identity, the offset and the rest; or None if a launch with these is not cached."""
+    """The mask's identity, the offset and the rest; or None if such a launch is not cached."""
     mask, offset, others = options.mask, options.offset, options[2:]
     for x in others:
         if x is not None and type(x) is not float:

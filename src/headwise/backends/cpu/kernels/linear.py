@@ -134,7 +134,7 @@ def _register_tile(spacing: int) -> Any:
     def multiply(
         out: Rows, w: Scalars, pitch: int, m: int, depth: int, x: Rows, ahead: int, step: int
     ) -> None:
-        """out[r] += w[r] · x for `m` rows, up to six. It prefetches from `ahead`, `step` bytes at a time."""
+        """out[r] += w[r] · x for r < min(m, 6). Prefetches from `ahead` on, in `step`s."""
         row_step = pitch * w.row_bytes
         while depth > 0:
             sums, n = zeros(x, _HEIGHT), min(depth, _CHUNK)

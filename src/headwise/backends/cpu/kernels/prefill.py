@@ -72,7 +72,7 @@ def _prefetch_next(
 
 @routine
 def _prefetch_following_job(args: ForwardArgs, work: Workspace, share: int, shares: int) -> None:
-    """Queue one share of its first keys, which likely start where this job's do, and its first tile."""
+    """Queue its first tile, and a share of its first keys, guessing that they start as ours do."""
     params, queue = args.params, work.prefetches
     entry, head, row, _ = locate_job(args, work.following_job)
     each = (params.key_block + shares - 1) // shares
