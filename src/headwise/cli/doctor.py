@@ -55,13 +55,18 @@ def _facts() -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return {
-        "cpu": isa.target().cpu,
+        "cpu": isa.host().cpu,
+        "compiled_for": _describe(isa.target()),
         "instruction_set": width.name,
         "vector_bits": 8 * width.register_bytes,
         "threads": threads.available(),
         "cache": str(disk_cache.folder()),
         "versions": versions,
     }
+
+
+def _describe(target: isa.Target) -> str:
+    return target.cpu + " with AVX512-BF16" * ("+avx512bf16" in target.features)
 
 
 def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
@@ -87,6 +92,7 @@ def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) ->
     about.add_column(style="bold")
     about.add_column(overflow="fold")
     about.add_row("CPU", facts["cpu"])
+    about.add_row("Compiled for", facts["compiled_for"])
     about.add_row("Vectors", f"{facts['instruction_set']}, {facts['vector_bits']} bits")
     about.add_row("Threads", str(facts["threads"]))
     about.add_row("Kernel cache", printable(facts["cache"]))

@@ -124,6 +124,34 @@ def test_the_install_is_never_written_to_and_an_edit_recompiles(tmp_path, edited
     assert set(install.rglob("*")) == files
 
 
+def test_a_read_only_cache_serves_another_install_on_another_cpu_of_its_level(tmp_path):
+    install = shutil.copytree(Path(headwise.__file__).parent, tmp_path / "site" / "headwise")
+    another_cpu = """
+        from headwise.backends.cpu import isa
+        other = isa.host()._replace(cpu="another", features=isa.host().features + ",+more")
+        isa.host = lambda: other
+    """
+    run(LOAD, NUMBA_CACHE_DIR=tmp_path)
+    (tmp_path / "headwise").chmod(0o555)
+    assert run(another_cpu, LOAD, NUMBA_CACHE_DIR=tmp_path, PYTHONPATH=install.parent) == ("", "")
+
+
+def test_compiling_leaves_the_users_numba_and_the_collector_alone(tmp_path):
+    checks = """
+        import gc, numba
+        @numba.njit
+        def own(x, step):
+            return max([min(x[i:]) for i in range(0, len(x), step)])
+        assert gc.isenabled() and own(np.arange(5), 2) == 4
+        try:
+            own(np.arange(5), 0)
+        except ValueError:
+            disk_cache.load("scan", np.ones(1, np.float32))
+            print("raised")
+    """
+    assert run(LOAD, checks, NUMBA_CACHE_DIR=tmp_path)[0] == "raised\n"
+
+
 def test_the_cache_key_covers_all_that_the_compiler_and_the_kernels_import():
     graph, package = grimp.build_graph("headwise", cache_dir=None), "headwise.backends.cpu"
     roots = {f"{package}.jit.compiler", *graph.find_children(f"{package}.kernels")}

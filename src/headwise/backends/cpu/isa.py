@@ -46,17 +46,78 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str
+    tuning: str = ""  # the CPU to schedule and unroll for, if not `cpu`; it adds no instructions
+
+
+# A level's own tuning leaves the GEMM's loops rolled up, and prefers 256-bit vectors. These are the
+# CPUs that the kernels were tuned on.
+_TUNING = {"x86-64-v4": "znver4", "x86-64-v3": "znver3"}
+
+
+def _x86_levels() -> dict[str, list[str]]:
+    """The features of each level of the x86-64 psABI, highest level first."""
+    v1 = "cmov cx8 fxsr mmx sse sse2"
+    v2 = f"{v1} cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
+    v3 = f"{v2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
+    v4 = f"{v3} avx512bw avx512cd avx512dq avx512f avx512vl"
+    levels = {"x86-64-v4": v4, "x86-64-v3": v3, "x86-64-v2": v2, "x86-64": v1}
+    return {name: features.split() for name, features in levels.items()}
+
+
+class Host(NamedTuple):
+    """The CPU that this process runs on, in LLVM's names."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def vendor(self) -> str:
+        """On x86-64 "amd" or "intel", since only AMD's designs have SSE4a. Elsewhere empty."""
+        if not self.triple.startswith("x86_64"):
+            return ""
+        return "amd" if self.has("sse4a") else "intel"
+
+
+@cache
+def host() -> Host:
+    from llvmlite import binding
+
+    try:
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system
+        features = ""
+    return Host(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
 @cache
 def target() -> Target:
-    """This machine, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe."""
-    from llvmlite import binding
+    """The host's ISA level, or the CPU that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe."""
+    return choose_target(
+        host(), os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    )
 
-    cpu, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
-    if features is None:
-        features = "" if cpu == "generic" else binding.get_host_cpu_features().flatten()
-    return Target(binding.get_process_triple(), cpu or binding.get_host_cpu_name(), features)
+
+def choose_target(host: Host, cpu: str | None, features: str | None) -> Target:
+    """Every CPU of one level gets the same target, and so the same cached kernels."""
+    if features is None and cpu == "generic":
+        features = ""
+    if features is not None:
+        return Target(host.triple, cpu or host.cpu, features)
+    if host.triple.startswith(("aarch64", "arm64")) and not cpu:
+        return Target(host.triple, "generic", "+neon")
+    for level, needed in _x86_levels().items() if host.triple.startswith("x86_64") else ():
+        if (not cpu or cpu == level) and all(map(host.has, needed)):
+            flags = [f"+{feature}" for feature in needed]
+            if level == "x86-64-v4":
+                flags.append("-prefer-256-bit")  # for code that is built without `tuning`
+                if not cpu and host.has("avx512bf16"):
+                    flags.append("+avx512bf16")
+            return Target(host.triple, level, ",".join(flags), _TUNING.get(level, ""))
+    return Target(host.triple, cpu or host.cpu, host.features)
 
 
 @cache

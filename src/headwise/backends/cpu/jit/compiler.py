@@ -1,5 +1,8 @@
 """From a kernel's Python source to an object file that needs only the C library."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -10,18 +13,16 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from ..isa import DECODE_LANES, KernelSpec, Target
 from . import routines
+from .contexts import contexts
 from .linker import ENTRY, target_machine
 from .pointers import Machine, PointerType
 from .structs import StructType
 
-# Numba's thread pools call a gufunc loop, whose last argument is free for our struct. Numba's own
-# functions take places for a result and an exception first.
+# Numba's thread pools call a gufunc loop, whose last argument is free for our struct.
 _ENTRY = """
-declare i32 @"{kernel}"(ptr, ptr, ptr)
+declare ptr @"{kernel}"(ptr)
 define void @{entry}(ptr %arrays, ptr %sizes, ptr %steps, ptr %args) {{
-  %result = alloca ptr
-  %exception = alloca ptr
-  call i32 @"{kernel}"(ptr %result, ptr %exception, ptr %args)
+  call ptr @"{kernel}"(ptr %args)
   ret void
 }}
 """
@@ -34,13 +35,13 @@ def build(spec: KernelSpec, target: Target) -> Any:
     lanes = DECODE_LANES if spec.name == "decode" else spec.isa.lanes(real.bitwidth // 8)
     converts = "+f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
     rows = PointerType(real, lanes, Machine(spec.isa.register_bytes, converts))
-    # Numba compiles its own helpers, such as `min`, with njit, which NUMBA_DISABLE_JIT turns off.
-    with global_compiler_lock, mock.patch.object(config, "DISABLE_JIT", False):
-        lowered = routines.lower(source.kernel, (StructType(source.ARGS, rows),))
-        module = binding.parse_assembly(
-            _ENTRY.format(kernel=lowered.fndesc.mangled_name, entry=ENTRY)
-        )
-        _link_with_callees(module, lowered.library, set())
+    # Numba compiles some operations with njit, which NUMBA_DISABLE_JIT turns off.
+    with global_compiler_lock, mock.patch.object(config, "DISABLE_JIT", False), _without_gc():
+        for context in contexts():
+            context.refresh()  # the import may have registered types
+        kernel = routines.instantiate(source.kernel, (StructType(source.ARGS, rows),), "")
+        module = binding.parse_assembly(_ENTRY.format(kernel=kernel.symbol, entry=ENTRY))
+        _link_with_callees(module, kernel, target, set())
         machine = target_machine(target)
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         for value in (*module.functions, *module.global_variables):
@@ -53,17 +54,30 @@ def build(spec: KernelSpec, target: Target) -> Any:
     return module
 
 
-def _link_with_callees(module: Any, library: Any, linked: set[Any]) -> None:
+def _link_with_callees(module: Any, library: Any, target: Target, linked: set[Any]) -> None:
     if library in linked:
         return
     linked.add(library)
-    if not isinstance(library, routines.Unlinked):
+    if not isinstance(library, routines.Instance):
         module.link_in(library._get_module_for_linking(), preserve=True)
         return
-    for text in library.sources:
-        module.link_in(binding.parse_assembly(text))
+    # llvmlite has no way to give a function this attribute but in the text.
+    tuning = f' "tune-cpu"="{target.tuning}"' if target.tuning else ""
+    module.link_in(binding.parse_assembly(library.source.replace("\n{\n", tuning + "\n{\n")))
     for callee in library.callees:
-        _link_with_callees(module, callee, linked)
+        _link_with_callees(module, callee, target, linked)
+
+
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """Compiling makes many objects that stay alive, which the collector would scan in vain."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def compile_object(spec: KernelSpec, target: Target) -> bytes:

@@ -116,7 +116,7 @@ def _write_atomically(path: Path, content: bytes) -> None:
 
 @cache
 def _announce_compiling() -> None:
-    _say("compiling kernels for this CPU. Each takes some seconds, once, and is cached on disk.")
+    _say("compiling kernels for this CPU. Each takes a few seconds, once, and is cached on disk.")
 
 
 def _say(message: str) -> None:

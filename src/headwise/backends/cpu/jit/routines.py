@@ -1,72 +1,80 @@
-"""`@routine`: a Python function that Numba types and lowers, and that only kernels can call.
+"""`@routine`: a Python function that Numba types, and that only kernels can call.
 
-`numba.njit` would optimise and assemble every function again inside each of its callers. Here
-Numba stops at LLVM IR, which `compiler.py` links and optimises once.
+`numba.njit` would optimise and assemble every function again inside each of its callers. A routine
+stops at LLVM IR, which `compiler.py` links and optimises once.
 """
 
-import inspect
+import itertools
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
+from llvmlite import ir
 from numba import types
-from numba.core import compiler
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic
+from numba.core import bytecode, cgutils, interpreter, ir_utils, ssa
+from numba.core.typed_passes import type_inference_stage
+
+from . import builtins
+from .contexts import Intrinsic, contexts
+from .lowering import Lowering, Typed, function_type
+
+builtins.install()
+_serial = itertools.count()
 
 
-class Unlinked:
-    """Stands in for the code library that Numba lowers a function into, and only keeps the IR."""
+class Instance:
+    """A routine for one tuple of argument types. It is lowered only if a kernel links it."""
 
-    def __init__(self, name: str, inlining: str) -> None:
-        self.name, self.inlining = name, inlining
-        self.codegen = cpu_target.target_context.codegen()
-        self.sources: list[str] = []
-        self.callees: list[Any] = []  # other routines, and Numba's own libraries
-        self._reload_init: set[Any] = set()
+    def __init__(self, function: Callable[..., Any], given: tuple[Any, ...], inlining: str) -> None:
+        code = _ssa_form(function)
+        if len(given) != code.arg_count:
+            raise TypeError(f"{function.__name__} takes {code.arg_count} arguments")
+        variables, result, calls, _ = type_inference_stage(*contexts(), code, given, None)
+        self.typed = Typed(code.blocks, result(*given), variables, calls)
+        self.symbol, self.inlining = f"{function.__name__}.{next(_serial)}", inlining
+        self.callees: list[Any] = []  # other instances, and Numba's own libraries
 
-    def create_ir_module(self, name: str) -> Any:
-        return self.codegen.create_library(self.name).create_ir_module(name)
+    def declare(self, module: Any) -> Any:
+        kind = function_type(contexts()[1], self.typed.signature)
+        return cgutils.get_or_insert_function(module, kind, self.symbol)
 
-    def add_ir_module(self, module: Any) -> None:
-        for function in module.functions:
-            if self.inlining and not function.is_declaration:
-                function.attributes.add(self.inlining)
-        self.sources.append(str(module))
+    @cached_property
+    def source(self) -> str:
+        """Its LLVM IR. Lowering also fills `callees`."""
+        context, module = contexts()[1], ir.Module(self.symbol)
+        function = self.declare(module)
+        if self.inlining:
+            function.attributes.add(self.inlining)
+        with context.push_code_library(self):
+            Lowering(context, self.typed, function).run()
+        return str(module)
 
-    def add_linking_library(self, library: Any) -> None:
-        self.callees.append(library)
+    def add_linking_library(self, callee: Any) -> None:
+        self.callees.append(callee)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.codegen.create_library(self.name), name)
+    def emit_call(self, context: Any, builder: Any, *values: Any) -> Any:
+        context.add_linking_libs([self])
+        return builder.call(self.declare(builder.module), values)
+
+
+instantiate = cache(Instance)
 
 
 @cache
-def lower(function: Callable[..., Any], given: tuple[Any, ...], inlining: str = "") -> Any:
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
-    flags.nrt, flags.error_model = False, "numpy"
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    library = Unlinked(function.__qualname__, inlining)
-    return compiler.compile_extra(*contexts, function, given, None, flags, {}, library=library)
+def _ssa_form(function: Callable[..., Any]) -> Any:
+    identity = bytecode.FunctionIdentity.from_function(function)
+    code = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
+    code = ssa.reconstruct_ssa(code)
+    code._definitions = ir_utils.build_definitions(code.blocks)
+    return code
 
 
 def routine(function: Callable[..., Any], inlining: str = "") -> Any:
-    def typer(_: Any, *given: Any) -> Any:
-        lowered = lower(function, tuple(map(types.unliteral, given)), inlining)
+    def define(*given: Any) -> Any:
+        instance = instantiate(function, tuple(map(types.unliteral, given)), inlining)
+        return instance.typed.signature, instance.emit_call
 
-        def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            context.add_linking_libs([lowered.library])
-            return context.call_internal_no_propagate(builder, lowered.fndesc, signature, values)[1]
-
-        return lowered.signature, call
-
-    # An intrinsic's first parameter is the typing context, and the rest must match the call.
-    parameters = inspect.signature(function).parameters.values()
-    context = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    typer.__signature__ = inspect.Signature([context, *parameters])  # type: ignore[attr-defined]
-    typer.__name__, typer.__doc__ = function.__name__, function.__doc__
-    return intrinsic(typer)
+    return Intrinsic(function.__name__, define)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

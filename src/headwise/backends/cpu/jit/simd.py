@@ -11,7 +11,9 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from .contexts import Intrinsic, contexts
 
 Vec: TypeAlias = Any  # for annotations; to Numba it is a VecType
 
@@ -46,12 +48,11 @@ def primitive(typer: Callable[..., Any]) -> Any:
     `emit(context, builder, *values)` writes the instructions.
     """
 
-    def typed(context: Any, *given: Any) -> Any:
-        result, emit = typer(context, *given)
-        return result(*given), lambda context, builder, _, values: emit(context, builder, *values)
+    def define(*given: Any) -> Any:
+        result, emit = typer(contexts()[0], *given)
+        return result(*given), emit
 
-    typed.__name__, typed.__wrapped__ = typer.__name__, typer  # type: ignore[attr-defined]
-    return intrinsic(prefer_literal=True)(typed)
+    return Intrinsic(typer.__name__, define)
 
 
 def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
