@@ -1,10 +1,7 @@
 """Compiles a test's own kernel, so that a routine can be run on its own."""
 
 import ctypes
-import sys
 from types import SimpleNamespace
-
-import pytest
 
 from headwise.backends.cpu import isa
 from headwise.backends.cpu.jit import compiler, linker
@@ -13,8 +10,8 @@ from headwise.backends.cpu.jit import compiler, linker
 def compiled(kernel, args_type, dtype):
     """A function that runs `kernel` on the fields that it is given."""
     source = SimpleNamespace(kernel=kernel, ARGS=args_type)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "headwise.backends.cpu.kernels.probe", source)
-        code = compiler.compile_object(isa.KernelSpec("probe", dtype, isa.current()), isa.target())
+    code = compiler.compile_object(
+        isa.KernelSpec("probe", dtype, isa.current()), isa.target(), source
+    )
     entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(linker.link(code, isa.target()))
     return lambda **fields: entry(None, None, None, ctypes.byref(args_type(**fields)))

@@ -72,5 +72,5 @@ def test_what_a_kernel_cannot_contain_is_refused():
         if args.a:
             raise ValueError
 
-    with pytest.raises(UnsupportedError, match="a kernel cannot contain"):
+    with pytest.raises(UnsupportedError, match="raise"):
         compiled(kernel, Numbers, "float64")

@@ -28,9 +28,9 @@ define void @{entry}(ptr %arrays, ptr %sizes, ptr %steps, ptr %args) {{
 """
 
 
-def build(spec: KernelSpec, target: Target) -> Any:
-    """The optimised LLVM module of the kernel."""
-    source = import_module(f"headwise.backends.cpu.kernels.{spec.name}")
+def build(spec: KernelSpec, target: Target, source: Any = None) -> Any:
+    """The optimised LLVM module. A `source`, with `kernel` and `ARGS`, replaces the named one."""
+    source = source or import_module(f"headwise.backends.cpu.kernels.{spec.name}")
     real = getattr(types, spec.dtype)
     lanes = DECODE_LANES if spec.name == "decode" else spec.isa.lanes(real.bitwidth // 8)
     converts = "+f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
@@ -80,5 +80,5 @@ def _without_gc() -> Iterator[None]:
             gc.enable()
 
 
-def compile_object(spec: KernelSpec, target: Target) -> bytes:
-    return target_machine(target).emit_object(build(spec, target))
+def compile_object(spec: KernelSpec, target: Target, source: Any = None) -> bytes:
+    return target_machine(target).emit_object(build(spec, target, source))

@@ -13,6 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import callconv, cgutils, cpu, typing
+from numba.core.registry import cpu_target
 from numba.core.typing import mathdecl
 from numba.cpython import mathimpl
 from numba.extending import models, register_model
@@ -92,6 +93,17 @@ class _NoExceptions(callconv.CPUCallConv):
 class _TargetContext(cpu.CPUContext):
     def load_additional_registries(self) -> None:
         self.install_registry(mathimpl.registry)
+
+    def get_function(self, function: Any, signature: Any, _firstcall: bool = True) -> Any:
+        try:
+            return super().get_function(function, signature, _firstcall)
+        except NotImplementedError:
+            if not _firstcall or not isinstance(function, types.Function):
+                raise
+        # What Numba implements with njit, such as `int`, is compiled into its shared context.
+        key = function.get_impl_key(signature)
+        self._defns[key] = cpu_target.target_context._defns[key]
+        return super().get_function(function, signature, False)
 
     @property
     def call_conv(self) -> Any:
