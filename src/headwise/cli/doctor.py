@@ -28,9 +28,14 @@ def doctor(
     float64: Annotated[
         bool, typer.Option("--float64", help="Also compile and check the float64 kernels.")
     ] = False,
+    timed: Annotated[
+        bool, typer.Option("--speed", help="Also time a few calls against torch.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Describe this machine, compile the kernels ahead of use, and check them."""
+    if timed:
+        from headwise.cli import speed  # first, since it needs torch, whose threads we then follow
     facts, checks = _facts(), []
     for dtype in ("float32", "float64") if float64 else ("float32",):
         progress(f"Checking the {dtype} kernels against the reference...")
@@ -40,11 +45,15 @@ def doctor(
             shown = error if np.isfinite(error) else None
             checks.append({"kernel": name, "type": dtype, "error": shown, "ok": ok})
     healthy = all(check["ok"] for check in checks)
+    timings = {"speed": speed.measure()} if timed else {}
+    ok = healthy and all(row["ok"] for row in timings.get("speed", ()))
     if as_json:
-        print_json({**facts, "checks": checks, "ok": healthy})
+        print_json({**facts, "checks": checks, **timings, "ok": ok})
     else:
         _show(facts, checks, healthy)
-    if not healthy:
+        if timed:
+            speed.show(timings["speed"])
+    if not ok:
         raise typer.Exit(1)
 
 
