@@ -11,10 +11,10 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import headwise
-from benchmarks import timing
+from benchmarks import peak, timing
 from benchmarks.jobs import Job, Plan, Record
 from benchmarks.peers import CannotRun, pytorch
-from benchmarks.rows import ROWS, Row, Workload
+from benchmarks.rows import DENSE_ROWS, ROWS, Row, Workload
 
 # Imported on use, so that one that is not installed fails only its own jobs.
 PEERS = {
@@ -24,8 +24,8 @@ PEERS = {
     "ort-mha": "onnx_runtime:multi_head",
     "ort-gqa": "onnx_runtime:group_query",
     "openvino": "open_vino:attention",
+    "zentorch": "zen_torch:attention",
 }
-MATMUL_SIZE = 2048
 
 
 def against_sdpa(row: Row, plan: Plan) -> Record:
@@ -49,10 +49,13 @@ def half_precision(plan: Plan) -> list[Job]:
 
 
 def peers(plan: Plan) -> list[Job]:
+    dense = [ROWS[name] for name in DENSE_ROWS]
+    halves = [replace(row, name=f"{row.name}-bf16", dtype="bfloat16") for row in dense]
+    rows = {peer: dense + halves if peer == "zentorch" else [*ROWS.values()] for peer in PEERS}
     return [
         job._replace(variant=peer)
         for peer in PEERS
-        for job in _jobs(ROWS.values(), plan, partial(_against_peer, peer))
+        for job in _jobs(rows[peer], plan, partial(_against_peer, peer))
     ]
 
 
@@ -113,37 +116,22 @@ def _against_peer(peer: str, row: Row, plan: Plan) -> Record:
         return {"reason": str(reason)}
     except ModuleNotFoundError as error:
         return {"reason": f"{error.name} is not installed"}
-    two_pools = not PEERS[peer].startswith("pytorch")
+    two_pools = not PEERS[peer].startswith(("pytorch", "zen_torch"))
     return timing.compare(work.ours(), theirs, plan.pairs, two_pools=two_pools)
 
 
 def _share_of_limit(row: Row, plan: Plan) -> Record:
-    """Decoding is memory-bound, so its baseline reads the KV cache. The others' is a matmul."""
+    """Decoding is memory-bound, so its limit is a read of the KV cache. The others' is the peak."""
     work = Workload(row)
-    if row.decodes:
-        amount = limit_amount = float(work.k.nbytes + work.v.nbytes)
-        words = work.k.view(torch.float32), work.v.view(torch.float32)
+    if not row.decodes:
+        return peak.share(work.ours(), work.operations(), plan)
+    size = float(work.k.nbytes + work.v.nbytes)
+    words = work.k.view(torch.float32), work.v.view(torch.float32)
 
-        def limit() -> object:
-            return [x.sum() for x in words]
-    else:
-        n = plan.tokens(MATMUL_SIZE)
-        amount, limit_amount = work.operations(), 2.0 * n**3
-        a, b, product = torch.randn(3, n, n)
+    def read() -> object:
+        return [x.sum() for x in words]
 
-        def limit() -> object:
-            return torch.matmul(a, b, out=product)
-
-    ours = work.ours()
-    ours(), limit()
-    times = timing.alternate(ours, limit, plan.pairs)
-    return {
-        **times,
-        "limit": "read" if row.decodes else "matmul",
-        "share": times["ratio"] * amount / limit_amount,
-        "our_rate": amount / times["our_seconds"],
-        "limit_rate": limit_amount / times["their_seconds"],
-    }
+    return {**timing.share_of_limit(work.ours(), size, read, size, plan.pairs), "limit": "read"}
 
 
 def _through_drop_in(row: Row, plan: Plan) -> Record:

@@ -251,7 +251,7 @@ def _limits(records: Records) -> str:
         rates = [f"{r[key] / 1e9:.1f} {unit}" for key in ("our_rate", "limit_rate")]
         return [r["row"], r["limit"], *rates, f"{r['share']:.0%}"]
 
-    return _table(["Row", "Baseline", "headwise", "Its rate", "Share"], map(line, records))
+    return _table(["Row", "Limit", "headwise", "Its rate", "Share"], map(line, records))
 
 
 def _neighbours(records: Records) -> str:

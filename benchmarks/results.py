@@ -14,7 +14,16 @@ from headwise.backends.cpu import isa
 
 Sections = dict[str, dict[str, Any]]  # name: {"setting": ..., "records": [...]}
 
-PACKAGES = "headwise", "numba", "numpy", "torch", "transformers", "onnxruntime", "openvino"
+PACKAGES = (
+    "headwise",
+    "numba",
+    "numpy",
+    "torch",
+    "transformers",
+    "onnxruntime",
+    "openvino",
+    "zentorch",
+)
 
 
 def setting(plan: Plan) -> Record:

@@ -53,6 +53,20 @@ def alternate(ours: Call, theirs: Call, pairs: int, *, two_pools: bool = False) 
     return summarize_pairs((sample(ours), sample(theirs)) for _ in range(pairs))
 
 
+def share_of_limit(
+    ours: Call, amount: float, limit: Call, limit_amount: float, pairs: int
+) -> Record:
+    """Our rate over the limit's, where each call does that amount, in FLOPs or in bytes."""
+    ours(), limit()
+    times = alternate(ours, limit, pairs)
+    return {
+        **times,
+        "share": times["ratio"] * amount / limit_amount,
+        "our_rate": amount / times["our_seconds"],
+        "limit_rate": limit_amount / times["their_seconds"],
+    }
+
+
 def summarize_pairs(samples: Iterable[tuple[float, float]]) -> Record:
     """`ratio` is their time over ours, so above 1 is a win."""
     ours, theirs = zip(*samples, strict=True)

@@ -77,7 +77,7 @@ def test_runs_are_merged_unless_their_settings_differ(tmp_path):
     run(tmp_path, "--only", "limits", "--rows", "long")
     run(tmp_path, "--only", "limits", "--only", "summarize", "--rows", "decode,gpt2")
     limits = {row: r["limit"] for (row, _), r in saved(tmp_path, "limits").items()}
-    assert limits == {"long": "matmul", "gpt2": "matmul", "decode": "read"}
+    assert limits == {"long": "peak", "gpt2": "peak", "decode": "read"}
     run(tmp_path, "--only", "limits", "--rows", "bert", "--shrink", "128")
     assert list(saved(tmp_path, "limits")) == [("bert", "")]
     assert list(saved(tmp_path, "summarize")) == [("gpt2", "")]
@@ -97,6 +97,23 @@ def test_a_peer_agrees_or_gives_its_reason(tmp_path, peer, package):
     assert records["train", peer]["reason"] in report.section(
         {"peers": section(*records.values())}, "peers"
     )
+
+
+def test_zentorch_gets_both_dtypes_or_gives_its_reason(tmp_path):
+    result = run(tmp_path, "--only", "peers", "--peers", "zentorch", "--rows", "gpt2,gpt2-bf16")
+    assert result.exit_code == 0, result.output
+    records = saved(tmp_path, "peers")
+    assert "bfloat16" in records["gpt2-bf16", "zentorch"]["inputs"]
+    assert [("ratio" in r) != ("reason" in r) for r in records.values()] == [True, True]
+
+
+def test_the_peaks_loop_does_the_operations_that_it_counts():
+    from benchmarks import jobs, peak
+
+    call, operations = peak.loop(jobs.Plan(shrink=64))
+    results = call()
+    assert results == pytest.approx(peak.SUMS * (1 + 2**-20) ** peak.STEPS, rel=1e-3)
+    assert operations == 2 * results.size * peak.SUMS * peak.STEPS
 
 
 def test_a_wrong_result_is_never_timed_and_loses_no_other_row(tmp_path, monkeypatch):
