@@ -138,4 +138,7 @@ def current() -> Isa:
 
 
 def host_features() -> set[str]:
-    return {name[1:] for name in target().features.split(",") if name.startswith("+")}
+    """All of the host's, such as AMX, which is in no level; or those that Numba's variables give."""
+    own_level = target() == choose_target(host(), None, None)
+    features = host().features if own_level else target().features
+    return {name[1:] for name in features.split(",") if name.startswith("+")}

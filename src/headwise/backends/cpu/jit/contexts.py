@@ -5,7 +5,7 @@ on every operator. These load none of it, and look each call up once.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import callconv, cgutils, cpu, typing
 from numba.core.registry import cpu_target
-from numba.core.typing import mathdecl
+from numba.core.typing import mathdecl, templates
 from numba.cpython import mathimpl
 from numba.extending import models, register_model
 
@@ -56,9 +56,18 @@ def is_member(owner: Any, index: Any) -> bool:
     return isinstance(owner, types.BaseTuple) and isinstance(index, types.IntegerLiteral)
 
 
+class _Loader(templates.RegistryLoader):
+    def new_registrations(self, name: str) -> Iterator[Any]:
+        """Leaves out attributes written with njit, since each would load the shared contexts."""
+        for item in super().new_registrations(name):
+            if name != "attributes" or not issubclass(item, templates._OverloadAttributeTemplate):
+                yield item
+
+
 class _TypingContext(typing.BaseContext):
     def init(self) -> None:
         self._calls: dict[Any, Any] = {}
+        self._registries[templates.builtin_registry] = _Loader(templates.builtin_registry)
 
     def load_additional_registries(self) -> None:
         self.install_registry(mathdecl.registry)
@@ -71,7 +80,7 @@ class _TypingContext(typing.BaseContext):
         return super().resolve_value_type(value)
 
     def resolve_function_type(self, function: Any, args: Any, kws: Any) -> Any:
-        if getattr(function, "typing_key", None) is operator.getitem and is_member(*args):
+        if getattr(function, "typing_key", function) is operator.getitem and is_member(*args):
             return args[0][args[1].literal_value](*args)  # Numba would njit a function for this
         key = function, tuple(args), tuple(dict(kws).items())
         if self._calls.get(key) is None:
