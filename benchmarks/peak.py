@@ -14,7 +14,7 @@ from headwise.backends.cpu.jit import compiler, linker
 from headwise.backends.cpu.jit.disk_cache import Kernel
 from headwise.backends.cpu.jit.pointers import full
 from headwise.backends.cpu.jit.simd import fma
-from headwise.backends.cpu.jit.structs import RowsField, draw_job
+from headwise.backends.cpu.jit.structs import RowsField, draw_jobs
 
 SUMS = 6  # rows, as in the GEMM's register tile: enough to hide the latency
 STEPS = 2**14  # in a job; short, so that a thread that is held up leaves its share to the others
@@ -29,14 +29,14 @@ class PeakArgs(KernelArgs):
 
 def _multiply_add(args: PeakArgs) -> None:
     start, rate = args.start, full(args.rows, 2.0**-20)
-    job = draw_job(args)
+    job = draw_jobs(args, 1)
     while job < args.n_jobs:
         a, b, c, d, e, f = start[0], start[1], start[2], start[3], start[4], start[5]
         for _ in range(STEPS):
             a, b, c = fma(a, rate, a), fma(b, rate, b), fma(c, rate, c)
             d, e, f = fma(d, rate, d), fma(e, rate, e), fma(f, rate, f)
         args.results[job] = a + b + c + d + e + f
-        job = draw_job(args)
+        job = draw_jobs(args, 1)
 
 
 @cache

@@ -138,7 +138,7 @@ def current() -> Isa:
 
 
 def host_features() -> set[str]:
-    """All of the host's, such as AMX, which is in no level; or those that Numba's variables give."""
+    """All of the host's, even those in no level, such as AMX; or what Numba's variables give."""
     own_level = target() == choose_target(host(), None, None)
     features = host().features if own_level else target().features
     return {name[1:] for name in features.split(",") if name.startswith("+")}
