@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import timing
+from benchmarks import peak, timing
 from benchmarks.jobs import Job, Plan, Record
 from benchmarks.layer_rows import LAYER_ROWS, LayerRow, LayerWorkload
 from benchmarks.peers import CannotRun
@@ -17,7 +17,7 @@ def layer(plan: Plan) -> list[Job]:
     return [
         Job(row.name, partial(_against, peer, row.within(plan), plan), peer)
         for row in LAYER_ROWS.values()
-        for peer in (["torch"] if row.pattern else ["torch", *RUNTIMES])
+        for peer in (["torch"] if row.pattern else ["torch", *RUNTIMES, "peak"])
     ]
 
 
@@ -26,6 +26,8 @@ def _against(peer: str, row: LayerRow, plan: Plan) -> Record:
     work, record = LayerWorkload(row), {"inputs": row.describe()}
     if peer == "torch":
         return record | timing.compare(work.ours(), work.in_torch(), plan.pairs)
+    if peer == "peak":
+        return record | peak.share(work.ours(), work.operations(), plan)
     try:
         theirs = pkgutil.resolve_name(f"benchmarks.peers.{RUNTIMES[peer]}")(work)
     except CannotRun as reason:

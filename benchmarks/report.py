@@ -9,6 +9,7 @@ from itertools import groupby
 from benchmarks import sweep
 from benchmarks.jobs import FULL_PAIRS, Record
 from benchmarks.kernels import PEERS
+from benchmarks.layer import RUNTIMES
 from benchmarks.processes import ROOT
 from benchmarks.results import Sections, machine
 from benchmarks.rows import DENSE_ROWS, ROWS
@@ -33,6 +34,7 @@ def page(sections: Sections) -> str:
         "kernels": block(
             _kernels, {"kernels": "vs SDPA", "avx2": "Both at AVX2", "peers": "vs other peers"}
         ),
+        "layer": block(_layer, {"layer": ""}),
         "sweep": block(_sweep_losses, {"sweep": ""}),
         "models": block(
             _models, {"long-prefill": "Time to first token", "models": "Tokens a second"}
@@ -55,6 +57,7 @@ def section(sections: Sections, name: str) -> str:
     """One section in full, for the terminal."""
     writers: dict[str, Callable[[Records], str]] = {
         "peers": _peers,
+        "layer": _layer,
         "limits": _limits,
         "neighbours": _neighbours,
         "threads": partial(_speedups, sides=("Two threads", "One thread")),
@@ -164,6 +167,26 @@ def _kernels(kernels: Records, avx2: Records, peers: Records) -> str:
         lines.append(["Geometric mean", f"{DENSE_ROWS[0]} to {DENSE_ROWS[-1]}", "", *means, ""])
     against = "vs SDPA", "vs SDPA, both at AVX2", "vs the best other peer"
     return _table(["Row", SHAPE, "headwise", *against], lines)
+
+
+def _layer(records: Records) -> str:
+    found = {(r["row"], r["variant"]): r for r in records if "ratio" in r}
+    shapes = {r["row"]: r["inputs"] for r in records}
+
+    def line(row: str) -> list[str]:
+        own, peak = found.get((row, "torch")), found.get((row, "peak"))
+        ratios = (_ratio(found[row, x]) if (row, x) in found else "" for x in ("torch", *RUNTIMES))
+        time, share = own and _time(own["our_seconds"]), peak and f"{peak['share']:.0%}"
+        return [row, shapes[row], time or "", *ratios, share or ""]
+
+    against = "vs torch", "vs ONNX Runtime", "vs OpenVINO"
+    header = ["Row", "Batch, tokens, d_model, heads", "headwise", *against, "Share of the peak"]
+    table = _table(header, map(line, shapes))
+    both = [row for row in shapes if all((row, peer) in found for peer in RUNTIMES)]
+    if not both:
+        return table
+    mean = statistics.geometric_mean(min(found[row, x]["ratio"] for x in RUNTIMES) for row in both)
+    return f"{table}\n\nAgainst the faster runtime on each row, the geometric mean is {mean:.2f}."
 
 
 def _sweep_losses(records: Records) -> str:

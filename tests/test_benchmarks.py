@@ -196,3 +196,12 @@ def test_the_charts_name_their_rows(monkeypatch):
     charts = chart.draw({"kernels": kernels, "sweep": sweep})
     assert all(text in charts["speed.svg"] for text in ("bert", "0.75", "narrow-values †", "4.00"))
     assert "causal" in charts["sweep.svg"]
+
+
+def test_every_layer_row_agrees_with_its_peers(tmp_path):
+    result = run(tmp_path, "--only", "layer")
+    assert result.exit_code == 0, result.output
+    records = saved(tmp_path, "layer")
+    assert len([r for (_, peer), r in records.items() if peer == "torch" and "ratio" in r]) == 7
+    assert ("ratio" in records["layer-small", "ort"]) == bool(find_spec("onnxruntime"))
+    assert "| layer-decode |" in between_markers(tmp_path, "layer")

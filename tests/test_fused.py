@@ -55,7 +55,7 @@ def assert_within_the_rule(run, module, *inputs):
     wide = [x.double() for x in inputs]
     exact = run(copy.deepcopy(module).double(), *wide)
     got, plain = run(module, *inputs), unfused(run, module, *inputs)
-    assert got.dtype == plain.dtype and got.stride() == plain.stride()
+    assert got.dtype == plain.dtype and got.is_contiguous()
     assert_accurate("out", got, exact, plain)
 
 

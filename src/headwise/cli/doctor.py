@@ -13,7 +13,7 @@ from rich.table import Table
 import headwise
 from headwise import masks, reference
 from headwise.backends import cpu
-from headwise.backends.cpu import isa, threads
+from headwise.backends.cpu import isa, projections, threads
 from headwise.backends.cpu.jit import disk_cache
 from headwise.cli.console import print_json, progress, stdout
 from headwise.core import problem
@@ -94,6 +94,10 @@ def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     dv = cpu.backward(many, out, stats, out, None)[2]
     yield "backward", dv, exact.weights.swapaxes(-1, -2) @ out
     yield "summarize", cpu.weights(many, np.arange(many.sizes.n_q)), exact.weights
+    if dtype == "float32":
+        x, weight, out = many.q[0], many.k[0], np.empty((150, 200), dtype)
+        projections.project(x, len(x), [projections.Linear(weight, None, len(weight))], [out])
+        yield "linear", out, x.astype(float) @ weight.T
 
 
 def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) -> None:

@@ -243,7 +243,7 @@ def test_kernels_compile_with_numbas_jit_disabled(tmp_path):
 def test_doctor():
     out, _ = run("from headwise.cli import app; app(['doctor', '--json'])")
     report = json.loads(out)
-    assert report["ok"] and len(report["checks"]) == 4
+    assert report["ok"] and len(report["checks"]) >= 5
     assert report["cache"] == str(disk_cache.folder())
     out, _ = run("from headwise.cli import app; app(['doctor'])")
     assert report["instruction_set"] in out and "Every kernel agrees" in out

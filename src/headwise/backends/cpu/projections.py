@@ -1,6 +1,7 @@
 """The layer's linear projections: plan the launch, and run it."""
 
 import struct
+import sys
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -96,12 +97,10 @@ def project(
 
 def layouts_of(linears: Sequence[Linear]) -> tuple[Any, ...]:
     """All that a plan takes from them."""
-    return tuple(
-        [
-            (w.shape, strides(w), b is not None and strides(b), n, first)
-            for w, b, n, first in linears
-        ]
+    steps = (
+        strides if isinstance(linears[0].weight, np.ndarray) else sys.modules["torch"].Tensor.stride
     )
+    return tuple([(w.shape, steps(w), b is not None and steps(b), n, i) for w, b, n, i in linears])
 
 
 def plan(dtype: Any, tokens: int, layouts: Any) -> Launch:
