@@ -53,7 +53,7 @@ def is_affordable(case):
 
 
 @settings(max_examples=EXAMPLES)
-@given(case=cases(TYPES, lengths=(1, 3, 16, 17, 33, 50)).filter(is_affordable))
+@given(case=cases(dtypes=TYPES, lengths=(1, 3, 16, 17, 33, 50)).filter(is_affordable))
 def test_random_calls_meet_the_accuracy_rule(attention, small_tiles, case):
     check(attention, case.q, case.k, case.v, **case.options)
 

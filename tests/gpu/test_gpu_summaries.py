@@ -21,7 +21,7 @@ def on_device(kernel_device, monkeypatch):
 
 
 @settings(max_examples=6)
-@given(case=cases((torch.float32, torch.float16), lengths=(1, 5, 17, 33)))
+@given(case=cases(dtypes=(torch.float32, torch.float16), lengths=(1, 5, 17, 33)))
 def test_weights_of_random_calls(on_device, small_tiles, case):
     q, k = case.q, case.k
     options = {name: x for name, x in case.options.items() if name not in ("dropout", "seed")}

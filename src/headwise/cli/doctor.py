@@ -13,7 +13,7 @@ from rich.table import Table
 import headwise
 from headwise import masks, reference
 from headwise.backends import cpu
-from headwise.backends.cpu import isa, threads
+from headwise.backends.cpu import isa, projections, threads
 from headwise.backends.cpu.jit import disk_cache
 from headwise.cli.console import print_json, progress, stdout
 from headwise.core import problem
@@ -28,9 +28,14 @@ def doctor(
     float64: Annotated[
         bool, typer.Option("--float64", help="Also compile and check the float64 kernels.")
     ] = False,
+    timed: Annotated[
+        bool, typer.Option("--speed", help="Also time a few calls against torch.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Describe this machine, compile the kernels ahead of use, and check them."""
+    if timed:
+        from headwise.cli import speed  # first, since it needs torch, whose threads we then follow
     facts, checks = _facts(), []
     for dtype in ("float32", "float64") if float64 else ("float32",):
         progress(f"Checking the {dtype} kernels against the reference...")
@@ -40,11 +45,15 @@ def doctor(
             shown = error if np.isfinite(error) else None
             checks.append({"kernel": name, "type": dtype, "error": shown, "ok": ok})
     healthy = all(check["ok"] for check in checks)
+    timings = {"speed": speed.measure()} if timed else {}
+    ok = healthy and all(row["ok"] for row in timings.get("speed", ()))
     if as_json:
-        print_json({**facts, "checks": checks, "ok": healthy})
+        print_json({**facts, "checks": checks, **timings, "ok": ok})
     else:
         _show(facts, checks, healthy)
-    if not healthy:
+        if timed:
+            speed.show(timings["speed"])
+    if not ok:
         raise typer.Exit(1)
 
 
@@ -55,13 +64,18 @@ def _facts() -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return {
-        "cpu": isa.target().cpu,
+        "cpu": isa.host().cpu,
+        "compiled_for": _describe(isa.target()),
         "instruction_set": width.name,
         "vector_bits": 8 * width.register_bytes,
         "threads": threads.available(),
         "cache": str(disk_cache.folder()),
         "versions": versions,
     }
+
+
+def _describe(target: isa.Target) -> str:
+    return target.cpu + " with AVX512-BF16" * ("+avx512bf16" in target.features)
 
 
 def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
@@ -80,6 +94,10 @@ def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     dv = cpu.backward(many, out, stats, out, None)[2]
     yield "backward", dv, exact.weights.swapaxes(-1, -2) @ out
     yield "summarize", cpu.weights(many, np.arange(many.sizes.n_q)), exact.weights
+    if dtype == "float32":
+        x, weight, out = many.q[0], many.k[0], np.empty((150, 200), dtype)
+        projections.project(x, len(x), [projections.Linear(weight, None, len(weight))], [out])
+        yield "linear", out, x.astype(float) @ weight.T
 
 
 def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) -> None:
@@ -87,6 +105,7 @@ def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) ->
     about.add_column(style="bold")
     about.add_column(overflow="fold")
     about.add_row("CPU", facts["cpu"])
+    about.add_row("Compiled for", facts["compiled_for"])
     about.add_row("Vectors", f"{facts['instruction_set']}, {facts['vector_bits']} bits")
     about.add_row("Threads", str(facts["threads"]))
     about.add_row("Kernel cache", printable(facts["cache"]))
