@@ -235,7 +235,7 @@ def test_wide_parts_of_the_keys_add_up_as_in_a_ring(kernel_device):
 def test_forward_mode_and_second_derivatives_are_computed_in_blocks(attention):
     q, k, v = inputs(4, 2, 40, 50, lead=(2,))
     options = {"mask": masks.window(9, 0) & masks.documents(np.arange(50) % 3), "alibi": [0.1] * 4}
-    options |= {"offset": torch.tensor([3, 10]), "dropout": 0.1, "seed": 1}
+    options |= {"offset": [3, 10], "dropout": 0.1, "seed": 1}
 
     def derivatives(run):
         x = q.clone().requires_grad_()

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from ..abi import BLOCK_KEYS, BLOCK_QUERIES, HIDES, SHOWS, Closure, Operand, Params
+from ..abi import BLOCK_KEYS, BLOCK_QUERIES, Closure, Operand, Params
 from ..jit.pointers import Rows, at, call_address
-from ..jit.routines import inlined, routine
+from ..jit.routines import inlined, separate
 from ..jit.structs import struct_at
 from .operands import locate
 from .tiles import Tile, Workspace
 
 closure_at = struct_at(Closure)
 
-_KEY_BITS = BLOCK_KEYS.bit_length() - 1
+_QUERY_BITS, _KEY_BITS = BLOCK_QUERIES.bit_length() - 1, BLOCK_KEYS.bit_length() - 1
 _EACH_BLOCK = 0x55555555  # the lower of each block's two bits
 
 
-@routine
+@separate
 def run_function(
     params: Params,
     work: Workspace,
@@ -59,36 +59,22 @@ def differentiate_score_mod(
         run_function(params, work, tile, closure, closure.derivative, key, n, rows)
 
 
-@inlined
-def _table_row(tile: Tile, blocks: Operand, lane: int) -> int:
-    """From the start of an entry of a custom mask's table to the row that has this lane."""
-    head, query = tile.heads.scalars.int32[lane], tile.queries.scalars.int32[lane]
-    return head * blocks.head_step + query // BLOCK_QUERIES * blocks.row_step
-
-
-@routine
-def _next_block(params: Params, tile: Tile, blocks: Operand, flag: int, key: int, stop: int) -> int:
-    """The first key from `key` on in a block that has this flag for some lane, or else `stop`."""
+@separate
+def next_flagged(
+    params: Params, tile: Tile, blocks: Operand, flag: int, key: int, stop: int
+) -> int:
+    """The first key from `key` on whose block of a custom mask SHOWS, or HIDES, a key for some
+    lane; or else `stop`."""
+    heads, queries = tile.heads.scalars.int32, tile.queries.scalars.int32
     base, last_row = locate(params, blocks, tile.entry, 0), -1
     for lane in range(tile.size):
-        row = _table_row(tile, blocks, lane)
-        words, block = at(tile.heads.scalars.int32, base + row), key >> _KEY_BITS
+        row = heads[lane] * blocks.head_step + (queries[lane] >> _QUERY_BITS) * blocks.row_step
+        block = key >> _KEY_BITS
         while row != last_row and block << _KEY_BITS < stop:
-            flags = (words[block >> 4] & flag * _EACH_BLOCK) >> 2 * (block & 15)
+            flags = (at(heads, base + row)[block >> 4] & flag * _EACH_BLOCK) >> 2 * (block & 15)
             if flags & flag:
                 stop = max(key, block << _KEY_BITS)
                 break
             block = block + 1 if flags else (block | 15) + 1
         last_row = row
     return stop
-
-
-@inlined
-def next_shown(params: Params, tile: Tile, blocks: Operand, key: int) -> int:
-    """A custom mask hides every key from `key` up to the result from every lane."""
-    return _next_block(params, tile, blocks, SHOWS, key, params.n_k)
-
-
-@inlined
-def shows_all(params: Params, tile: Tile, blocks: Operand, key: int, n: int) -> bool:
-    return _next_block(params, tile, blocks, HIDES, key, key + n) == key + n

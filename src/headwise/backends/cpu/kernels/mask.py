@@ -7,12 +7,24 @@ and the first holds each lane's id if it is IDS.
 from math import inf
 from typing import Any
 
-from ..abi import FUNCTION, GAPS, IDS, RUN_KEYS, SPAN, ZEROS, MaskTest, Operand, Params
+from ..abi import (
+    FUNCTION,
+    GAPS,
+    HIDES,
+    IDS,
+    RUN_KEYS,
+    SHOWS,
+    SPAN,
+    ZEROS,
+    MaskTest,
+    Operand,
+    Params,
+)
 from ..jit.pointers import Rows, at, full
 from ..jit.routines import inlined, routine
 from ..jit.simd import Vec, maximum, where
 from ..jit.structs import struct_at
-from .functions import closure_at, next_shown, run_function, shows_all
+from .functions import closure_at, next_flagged, run_function
 from .operands import fill, locate
 from .tiles import Tile, Workspace, gather, key_range_at, lane_offset
 
@@ -145,7 +157,8 @@ def _skip_gaps(params: Params, tile: Tile, term: int, key: int) -> int:
         if key_range(tile, index).runs:
             first = max(first, _run_at(tile, key_range(tile, index).runs, key)[0])
         elif mask_test(params, index).kind == FUNCTION:
-            first = max(first, next_shown(params, tile, mask_test(params, index).first, key))
+            blocks = mask_test(params, index).first
+            first = next_flagged(params, tile, blocks, SHOWS, first, params.n_k)
         elif mask_test(params, index).kind == IDS:
             first = max(first, _next_with_same_id(params, tile, index, key))
         index += 1
@@ -178,7 +191,8 @@ def covers(params: Params, tile: Tile, key: int, n: int) -> bool:
                 break
             whole = keys.full_start <= key and key + n <= keys.full_stop
         elif keys.elementwise and mask_test(params, index).kind == FUNCTION:
-            whole &= shows_all(params, tile, mask_test(params, index).first, key, n)
+            blocks = mask_test(params, index).first
+            whole &= next_flagged(params, tile, blocks, HIDES, key, key + n) == key + n
         elif keys.elementwise:
             whole &= are_zeros(tile, keys.runs, key, n)
     return whole
