@@ -45,10 +45,12 @@ def _jvp_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     ]
     captured = {slot: x for slot, x in enumerate(d_captured) if x is not None}
     d_out, d_lse = cpu.jvp(call, stats.contiguous(), given, captured)
-    if d_sinks is not None:
-        rows = spans.fit_rank(d_sinks[..., None, None], scores)[..., 0]
-        d_lse += gradients.sink_weights(call.options.sinks, stats) * rows
-    return d_out.addcmul_(d_lse[..., None], out, value=-1), d_lse
+    if call.options.sinks is not None:  # a sink draws the mean toward its own tangent
+        own = 0 if d_sinks is None else spans.fit_rank(d_sinks[..., None, None], scores)[..., 0]
+        shift = gradients.sink_weights(call.options.sinks, stats) * (d_lse - own)
+        d_out.addcmul_(shift[..., None], out)
+        d_lse -= shift
+    return d_out, d_lse
 
 
 @_jvp_op.register_fake

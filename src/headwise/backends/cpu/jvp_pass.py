@@ -15,7 +15,7 @@ from headwise.core.problem import Problem
 def jvp(
     problem: Problem, stats: Array, tangents: list[Array | None], captured: dict[int, Array]
 ) -> tuple[Array, Array]:
-    """(sums, d_lse) as kernels/jvp.py defines them, in the accumulation dtype, without the sinks.
+    """(sums, mean) as kernels/jvp.py defines them, in the accumulation dtype.
 
     `tangents` are those of q, k, v and the bias, and `captured` has those of a score_mod's slots.
     Each has the shape of what it belongs to.

@@ -1,8 +1,9 @@
 """Forward mode. The weights P are recomputed tile by tile from each row's stats, and
 
-    dS = dQ Kᵀ + Q dKᵀ        d_lse = the row sums of P * dS        sums = (P * dS) V + P dV
+    dS = dQ Kᵀ + Q dKᵀ        mean = dS averaged by P        sums = (P * (dS - mean)) V + P dV
 
-The output's tangent is then sums - d_lse * O.
+Without sinks, these are the tangents of the logsumexp and of the output. Subtracting mean * O at
+the end would cancel, so the mean is a running one, and the sums are corrected when it moves.
 """
 
 from math import exp as scalar_exp
@@ -13,7 +14,7 @@ from ..abi import JvpArgs, Params
 from ..jit.elementary import exp
 from ..jit.pointers import Rows, at, full
 from ..jit.routines import inlined, routine, separate
-from ..jit.simd import any_lane, where
+from ..jit.simd import any_lane, fma, where
 from .dropout import write_dropout_mask
 from .functions import differentiate_score_mod
 from .gemm import gemm, gemm_transposed
@@ -38,9 +39,10 @@ ARGS = JvpArgs
 
 
 @inlined
-def _tile_parts(params: Params, tile: Tile) -> tuple[Rows, Rows, Rows]:
-    """d_lse, dQ and the sums, with a query in each lane."""
-    return tile.extra, tile.extra + 1, tile.extra + 1 + padded(params.d_k)
+def _tile_parts(params: Params, tile: Tile) -> tuple[Rows, Rows, Rows, Rows]:
+    """The mean with the weight behind it, dQ, the sums and P V, with a query in each lane."""
+    sums = tile.extra + 2 + padded(params.d_k)
+    return tile.extra, tile.extra + 2, sums, sums + padded(params.d_v)
 
 
 @inlined
@@ -61,14 +63,14 @@ def _work_parts(params: Params, work: Workspace) -> tuple[Rows, Rows, Rows, Rows
 def _allocate(args: JvpArgs) -> Any:
     params = args.params
     blocks = _block_rows(params, params.d_k) + _block_rows(params, params.d_v)
-    tile_rows = 1 + padded(params.d_k) + padded(params.d_v)
+    tile_rows = 2 + padded(params.d_k) + 2 * padded(params.d_v)
     return allocate_workspace(params, tile_rows, 2 * padded(params.key_block) + blocks)
 
 
 @inlined
 def _load_tile(args: JvpArgs, work: Workspace, tile: Tile) -> None:
     params = args.params
-    d_lse, dq, sums = _tile_parts(params, tile)
+    mean, dq, sums, _ = _tile_parts(params, tile)
     gather(params, work, tile, work.temp, args.stats, 0, 2)
     tile.row_max[0] = safe_max(work.temp[0])
     for lane in range(tile.row_max.lanes):  # tile.row_sum holds the inverse of the sum
@@ -78,8 +80,8 @@ def _load_tile(args: JvpArgs, work: Workspace, tile: Tile) -> None:
         gather(params, work, tile, dq, args.dq, 0, params.d_k)
         for i in range(params.d_k):
             dq[i] = dq[i] * params.options.scale
-    d_lse[0] = 0
-    fill(sums, params.d_v, 0.0)
+    mean[0], mean[1] = 0, 0
+    fill(sums, 2 * padded(params.d_v), 0.0)
 
 
 @inlined
@@ -107,15 +109,24 @@ def _score_tangents(
 
 @separate
 def _weigh(params: Params, work: Workspace, tile: Tile, key: int, n: int) -> None:
-    """Scores become the weights, and dS their product with it, both after dropout."""
+    """Scores become the weights, and dS their product with dS - mean, both after dropout."""
     scores, d_scores, drop_mask = work.scores, _work_parts(params, work)[0], work.temp
-    row_max, inverse, total = tile.row_max[0], tile.row_sum[0], full(work.scores, 0)
+    row_max, inverse = tile.row_max[0], tile.row_sum[0]
+    running, _, sums, out = _tile_parts(params, tile)
+    total = share = full(scores, 0)
     for j in range(n):
-        hidden, weight = scores[j] == -inf, exp(scores[j] - row_max) * inverse
-        d_scores[j] = weighted = where(hidden, 0, weight * d_scores[j])
-        scores[j] = where(hidden, 0, weight)
-        total += weighted
-    tile.extra[0] += total
+        hidden = scores[j] == -inf
+        scores[j] = weight = where(hidden, 0, exp(scores[j] - row_max) * inverse)
+        d_scores[j] = tangent = where(hidden, 0, d_scores[j])
+        total, share = fma(weight, tangent, total), share + weight
+    share += running[1]
+    mean = where(share == 0, 0, fma(running[0], running[1], total) / share)
+    moved = running[0] - mean
+    running[0], running[1] = mean, share
+    for i in range(params.d_v):
+        sums[i] = fma(moved, out[i], sums[i])
+    for j in range(n):
+        d_scores[j] = scores[j] * (d_scores[j] - mean)
     if params.dropout.threshold >= 0:
         write_dropout_mask(params, tile, drop_mask, key, n)
         for j in range(n):
@@ -124,7 +135,14 @@ def _weigh(params: Params, work: Workspace, tile: Tile, key: int, n: int) -> Non
 
 @routine
 def _add_values(
-    params: Params, work: Workspace, tile: Tile, factors: Rows, values: Rows, n: int, finite: bool
+    params: Params,
+    work: Workspace,
+    tile: Tile,
+    sums: Rows,
+    factors: Rows,
+    values: Rows,
+    n: int,
+    finite: bool,
 ) -> None:
     """sums += factors times values. A key with no weight adds nothing, even if it holds NaN."""
     pitch, source = work.value_pitch, values.scalars
@@ -134,7 +152,7 @@ def _add_values(
             weighs = any_lane(work.scores[j] != 0)
             for i in range(j * pitch, j * pitch + params.d_v):
                 source[i] = values.scalars[i] if weighs else 0
-    sums, d_v = _tile_parts(params, tile)[2], params.d_v
+    d_v = params.d_v
     gemm_transposed(sums, work.rescale, source, pitch, d_v, n, factors, tile.size, work.prefetches)
 
 
@@ -159,9 +177,12 @@ def _run_block(args: JvpArgs, work: Workspace, n_tiles: int, first: int, count: 
         _score_tangents(args, work, tile, key - first, key, n)
         _weigh(params, work, tile, key, n)
         skip = (key - first) * pitch
-        _add_values(params, work, tile, d_scores, at(dv, work.values.scalars + skip), n, finite)
+        _, _, sums, out = _tile_parts(params, tile)
+        values = at(dv, work.values.scalars + skip)
+        _add_values(params, work, tile, sums, d_scores, values, n, finite)
+        _add_values(params, work, tile, out, work.scores, values, n, finite)
         if args.dv.address:
-            _add_values(params, work, tile, work.scores, at(dv, dv.scalars + skip), n, finite)
+            _add_values(params, work, tile, sums, work.scores, at(dv, dv.scalars + skip), n, finite)
 
 
 @inlined
@@ -183,9 +204,9 @@ def _run_job(args: JvpArgs, work: Workspace, job: int) -> None:
         start = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
     for index in range(n_tiles):
         tile = tile_at(work, index)
-        d_lse, _, sums = _tile_parts(params, tile)
+        mean, _, sums, _ = _tile_parts(params, tile)
         scatter(params, work, tile, args.sums, 0, sums, params.d_v, False)
-        scatter(params, work, tile, args.d_lse, 0, d_lse, 1, False)
+        scatter(params, work, tile, args.d_lse, 0, mean, 1, False)
 
 
 kernel = worker(_allocate, _run_job)
