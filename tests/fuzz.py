@@ -3,7 +3,8 @@
     python tests/fuzz.py [CALLS] [FIRST_SEED]
 
 A read or write past an array ends the process, and faulthandler shows where. A seed decides the
-call and the vector width, so `python tests/fuzz.py 1 SEED` repeats a failure.
+call, the vector width and whether bfloat16 products are emulated, so
+`python tests/fuzz.py 1 SEED` repeats a failure.
 """
 
 import ctypes
@@ -42,13 +43,18 @@ def guarded(x, at_end):
 
 
 @contextmanager
-def at_width(name):
-    with mock.patch.dict(os.environ, HEADWISE_ISA=name):
+def with_kernels(width, emulate_bfloat16):
+    def forget():
         isa.current.cache_clear()
+        isa.bfloat16_mode.cache_clear()
+
+    forced = {"HEADWISE_BF16": "emulate"} if emulate_bfloat16 else {}
+    with mock.patch.dict(os.environ, HEADWISE_ISA=width, **forced):
+        forget()
         try:
             yield
         finally:
-            isa.current.cache_clear()
+            forget()
 
 
 def check(seed):
@@ -75,7 +81,7 @@ def check(seed):
         return lambda *arguments: place(allocate(*arguments))
 
     with (
-        at_width(list(isa.ISAS)[seed % len(isa.ISAS)]),
+        with_kernels(list(isa.ISAS)[seed % len(isa.ISAS)], emulate_bfloat16=seed % 5 < 3),
         mock.patch.object(arrays, "empty", placing(arrays.empty)),
         mock.patch.object(arrays, "empty_heads", placing(arrays.empty_heads)),
     ):

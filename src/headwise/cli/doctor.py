@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,12 +16,13 @@ from headwise.backends import cpu
 from headwise.backends.cpu import isa, threads
 from headwise.backends.cpu.jit import disk_cache
 from headwise.cli.console import print_json, progress, stdout
-from headwise.core import problem
+from headwise.core import arrays, problem
 from headwise.core.options import Options
 from headwise.viewer.text import printable
 
 _PACKAGES = "numpy", "numba", "llvmlite", "torch", "transformers", "triton"
-_TOLERANCE_ULPS = 64
+# 64 ulps, or 2 in bfloat16, whose sums are taken in float32.
+_TOLERANCES = {"float32": 2.0**-17, "float64": 2.0**-46, "bfloat16": 2.0**-6}
 
 
 def doctor(
@@ -32,11 +33,13 @@ def doctor(
 ) -> None:
     """Describe this machine, compile the kernels ahead of use, and check them."""
     facts, checks = _facts(), []
-    for dtype in ("float32", "float64") if float64 else ("float32",):
+    paired = facts["bfloat16"] != "off" and "torch" in facts["versions"]  # NumPy has no bfloat16
+    for dtype in ["float32", *["float64"] * float64, *["bfloat16"] * paired]:
         progress(f"Checking the {dtype} kernels against the reference...")
-        for name, got, wanted in _comparisons(dtype):
+        for name, *results in _comparisons(dtype):
+            got, wanted = map(arrays.to_numpy, results)
             error = float(np.abs(got - wanted).max() / np.abs(wanted).max())
-            ok = bool(error <= _TOLERANCE_ULPS * np.finfo(dtype).eps)
+            ok = bool(error <= _TOLERANCES[dtype])
             shown = error if np.isfinite(error) else None
             checks.append({"kernel": name, "type": dtype, "error": shown, "ok": ok})
     healthy = all(check["ok"] for check in checks)
@@ -58,19 +61,27 @@ def _facts() -> dict[str, Any]:
         "cpu": isa.target().cpu,
         "instruction_set": width.name,
         "vector_bits": 8 * width.register_bytes,
+        "bfloat16": isa.bfloat16_mode(),
         "threads": threads.available(),
         "cache": str(disk_cache.folder()),
         "versions": versions,
     }
 
 
-def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+def _comparisons(dtype: str) -> Iterator[tuple[str, arrays.Array, arrays.Array]]:
     """Calls that between them run every kernel, each beside the reference's result."""
     rng = np.random.default_rng(0)
 
+    def normal(n: int) -> arrays.Array:
+        x = rng.standard_normal((2, n, 64 if dtype == "bfloat16" else 40))  # read in place
+        return (
+            import_module("torch").tensor(x).bfloat16() if dtype == "bfloat16" else x.astype(dtype)
+        )
+
     def sample(n_q: int, n_k: int) -> problem.Problem:
-        q, k, v = (rng.standard_normal((2, n, 40)).astype(dtype) for n in (n_q, n_k, n_k))
-        mask = masks.causal() & (rng.random((n_q, n_k)) < 0.9)
+        q, k, v = map(normal, (n_q, n_k, n_k))
+        shown = (rng.random((n_q, n_k)) < 0.9) | (np.arange(n_k) < n_k // 2)  # some tiles are full
+        mask = masks.causal() & shown
         return problem.build(q, k, v, Options(mask))
 
     few, many = sample(2, 2500), sample(150, 200)
@@ -78,8 +89,9 @@ def _comparisons(dtype: str) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     exact, (out, stats) = reference.attention(many), cpu.forward(many, wide=True)
     yield "prefill", out, exact.out
     dv = cpu.backward(many, out, stats, out, None)[2]
-    yield "backward", dv, exact.weights.swapaxes(-1, -2) @ out
-    yield "summarize", cpu.weights(many, np.arange(many.sizes.n_q)), exact.weights
+    yield "backward", dv, arrays.to_numpy(exact.weights).swapaxes(-1, -2) @ arrays.to_numpy(out)
+    if dtype != "bfloat16":  # whose summaries run float32's kernel
+        yield "summarize", cpu.weights(many, np.arange(many.sizes.n_q)), exact.weights
 
 
 def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) -> None:
@@ -88,6 +100,7 @@ def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) ->
     about.add_column(overflow="fold")
     about.add_row("CPU", facts["cpu"])
     about.add_row("Vectors", f"{facts['instruction_set']}, {facts['vector_bits']} bits")
+    about.add_row("bfloat16 products", facts["bfloat16"])
     about.add_row("Threads", str(facts["threads"]))
     about.add_row("Kernel cache", printable(facts["cache"]))
     about.add_row("Versions", ", ".join(" ".join(pair) for pair in facts["versions"].items()))

@@ -9,12 +9,15 @@ import pytest
 from headwise.backends.cpu import isa
 from headwise.backends.cpu.jit import compiler, linker
 
+BFLOAT16_MODES = ["emulate", *["native"] * ("+avx512bf16" in isa.target().features)]
 
-def compiled(kernel, args_type, dtype):
+
+def compiled(kernel, args_type, dtype, bfloat16=""):
     """A function that runs `kernel` on the fields that it is given."""
     source = SimpleNamespace(kernel=kernel, ARGS=args_type)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "headwise.backends.cpu.kernels.probe", source)
-        code = compiler.compile_object(isa.KernelSpec("probe", dtype, isa.current()), isa.target())
+        spec = isa.KernelSpec("probe", dtype, isa.current(), bfloat16)
+        code = compiler.compile_object(spec, isa.target())
     entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(linker.link(code, isa.target()))
     return lambda **fields: entry(None, None, None, ctypes.byref(args_type(**fields)))

@@ -215,7 +215,14 @@ def test_kernels_compile_with_numbas_jit_disabled(tmp_path):
 def test_doctor():
     out, _ = run("from headwise.cli import app; app(['doctor', '--json'])")
     report = json.loads(out)
-    assert report["ok"] and len(report["checks"]) == 4
+    assert report["ok"] and len(report["checks"]) == (4 if report["bfloat16"] == "off" else 7)
     assert report["cache"] == str(disk_cache.folder())
     out, _ = run("from headwise.cli import app; app(['doctor'])")
     assert report["instruction_set"] in out and "Every kernel agrees" in out
+
+
+def test_doctor_checks_the_bfloat16_kernels_where_they_are_on(monkeypatch):
+    monkeypatch.setenv("HEADWISE_BF16", "emulate")
+    report = json.loads(run("from headwise.cli import app; app(['doctor', '--json'])")[0])
+    checked = [check["kernel"] for check in report["checks"] if check["type"] == "bfloat16"]
+    assert report["ok"] and checked == ["decode", "prefill", "backward"]

@@ -32,8 +32,9 @@ class KernelSpec(NamedTuple):
     """One compiled kernel."""
 
     name: str  # of its module in kernels/
-    dtype: str  # that it accumulates in
+    dtype: str  # of its products' operands. "bfloat16" accumulates in float32
     isa: Isa
+    bfloat16: str = ""  # for that dtype, "native" or "emulate"
 
 
 DECODE_LANES = 4
@@ -69,3 +70,17 @@ def current() -> Isa:
     if platform.machine().lower() in ("arm64", "aarch64"):
         return ISAS["neon"]
     return ISAS["avx512" if "+avx512f" in target().features.split(",") else "avx2"]
+
+
+@cache
+def bfloat16_mode() -> str:
+    """How bfloat16 inputs are multiplied: "native", "emulate", or "off", which widens them."""
+    features, forced = target().features.split(","), os.environ.get("HEADWISE_BF16")
+    has_instruction = "+avx512bf16" in features
+    if not forced:  # vdpbf16ps is known to pay only on AMD's cores, and only those have SSE4a
+        return "native" if has_instruction and "+sse4a" in features else "off"
+    if forced not in ("native", "emulate", "off"):
+        raise ValueError(f"HEADWISE_BF16 is {forced!r}; choose one of native, emulate, off")
+    if forced == "native" and not has_instruction:
+        raise ValueError("HEADWISE_BF16 is 'native', but this CPU has no AVX512-BF16")
+    return forced

@@ -43,7 +43,7 @@ def attention(q: Array, k: Array, v: Array, options: Options) -> Array:
         return forward_pass.forward(problem.build(q, k, v, options), with_stats=False)[0]
     in_numpy = isinstance(q, np.ndarray)
     steps = strides if in_numpy else type(q).stride
-    key = q.dtype, q.shape, steps(q), isa.current().name, others
+    key = q.dtype, q.shape, steps(q), isa.current().name, isa.bfloat16_mode(), others
     arguments = k.shape, v.shape, steps(k), steps(v), mask, offset
     entry = _entries.get(key)
     if entry and (

@@ -30,10 +30,10 @@ define void @{entry}(ptr %arrays, ptr %sizes, ptr %steps, ptr %args) {{
 def build(spec: KernelSpec, target: Target) -> Any:
     """The optimised LLVM module of the kernel."""
     source = import_module(f"headwise.backends.cpu.kernels.{spec.name}")
-    real = getattr(types, spec.dtype)
+    real = types.float64 if spec.dtype == "float64" else types.float32
     lanes = DECODE_LANES if spec.name == "decode" else spec.isa.lanes(real.bitwidth // 8)
     converts = "+f16c" in target.features or target.triple.startswith(("aarch64", "arm64"))
-    rows = PointerType(real, lanes, Machine(spec.isa.register_bytes, converts))
+    rows = PointerType(real, lanes, Machine(spec.isa.register_bytes, converts, spec.bfloat16))
     # Numba compiles its own helpers, such as `min`, with njit, which NUMBA_DISABLE_JIT turns off.
     with global_compiler_lock, mock.patch.object(config, "DISABLE_JIT", False):
         lowered = routines.lower(source.kernel, (StructType(source.ARGS, rows),))

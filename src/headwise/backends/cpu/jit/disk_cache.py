@@ -18,7 +18,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from headwise.core.arrays import Array, accumulation_bytes
+from headwise.core.arrays import Array, accumulation_bytes, dtype_name
 
 from .. import isa
 from ..isa import KernelSpec
@@ -27,6 +27,7 @@ from . import linker
 # Small, and needed only by some masks and shapes. They come with the others, so that none of those
 # ever waits for the compiler.
 _COMPANIONS = "combine", "scan"
+_PAIRED = "prefill", "decode", "backward"  # these have a bfloat16 form
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 _CHECKSUM_BYTES = 32
@@ -45,6 +46,8 @@ _lock = threading.Lock()
 def load(name: str, q: Array) -> Kernel:
     """The kernel in `kernels/<name>.py`, for inputs like `q` on this machine."""
     spec = KernelSpec(name, "float64" if accumulation_bytes(q) == 8 else "float32", isa.current())
+    if name in _PAIRED and dtype_name(q) == "bfloat16" and isa.bfloat16_mode() != "off":
+        spec = spec._replace(dtype="bfloat16", bfloat16=isa.bfloat16_mode())
     if spec not in _loaded:
         for companion in () if name in _COMPANIONS else _COMPANIONS:
             load(companion, q)
@@ -76,7 +79,7 @@ def sources() -> set[Path]:
 
 
 def _object_code(spec: KernelSpec) -> bytes:
-    label = f"{spec.name}-{spec.dtype}-{spec.isa.name}"
+    label = "-".join(filter(None, (spec.name, spec.dtype, spec.bfloat16, spec.isa.name)))
     path = folder() / f"{label}-{_fingerprint()}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -34,6 +34,7 @@ _STORED_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool"
 class Machine(NamedTuple):
     register_bytes: int
     converts_float16: bool
+    bfloat16: str = ""  # in the bfloat16 kernels, "native" or "emulate"
 
 
 class PointerType(types.Type):
@@ -213,8 +214,9 @@ def full(_: Any, like: Any, value: Any) -> Any:
 
 @primitive
 def zeros(_: Any, like: Any, count: Any) -> Any:
-    """A tuple of rows."""
-    result = types.UniTuple(like.item, count.literal_value)
+    """A tuple of accumulators, for products of such rows."""
+    sums = like.view(like.lanes, getattr(like.element, "accumulator", None))
+    result = types.UniTuple(sums.item, count.literal_value)
     return result, lambda context, *_: context.get_value_type(result)(None)
 
 

@@ -217,13 +217,15 @@ def sum_fours(_: Any, vecs: Any) -> Any:
 @primitive
 def add_outer(_: Any, sums: Any, xs: Any, ys: Any) -> Any:
     """sums[i * len(ys) + j] + xs[i] * ys[j], for tuples that stay in registers."""
+    vec = _vec_among(xs.dtype, ys.dtype, sums.dtype)
+    multiply_add = getattr(vec.element, "emit_fma", emit_fma)  # pairs of bfloat16s have their own
 
     def emit(context: Any, b: Any, *values: Any) -> Any:
         old, left, right = (cgutils.unpack_tuple(b, value) for value in values)
-        left = [spread(context, b, x, xs.dtype, sums.dtype) for x in left]
-        right = [spread(context, b, y, ys.dtype, sums.dtype) for y in right]
+        left = [spread(context, b, x, xs.dtype, vec) for x in left]
+        right = [spread(context, b, y, ys.dtype, vec) for y in right]
         pairs = [(x, y) for x in left for y in right]
-        new = [emit_fma(b, x, y, z) for (x, y), z in zip(pairs, old, strict=True)]
+        new = [multiply_add(b, x, y, z) for (x, y), z in zip(pairs, old, strict=True)]
         return context.make_tuple(b, sums, new)
 
     return sums, emit

@@ -11,16 +11,27 @@ from math import inf
 from typing import Any
 
 from ..abi import BackwardArgs, Operand, Params
+from ..jit.bfloat16 import if_paired
 from ..jit.elementary import exp
 from ..jit.pointers import Rows, Scalars, at, full
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import fma, where
+from . import paired_backward, pairs
 from .dropout import write_dropout_mask
-from .gemm import gemm, gemm_in_chunks, gemm_transposed
+from .gemm import gemm, gemm_transposed
 from .jobs import is_cancelled, worker
 from .mask import visible_keys
 from .operands import all_finite, fill, locate, round_up, transpose, write_row, zero_non_finite
-from .scores import EMPTY, FULL, block_keys, init_block, next_block, score_tile
+from .scores import (
+    EMPTY,
+    FULL,
+    block_keys,
+    head_product,
+    init_block,
+    next_block,
+    scale_product,
+    score_tile,
+)
 from .softmax import safe_max
 from .tiles import (
     Tile,
@@ -40,6 +51,11 @@ ARGS = BackwardArgs
 
 # dO Vᵀ and delta nearly cancel, so they are summed in short chunks, which round less.
 _CHUNK, _SHORT_CHUNK = 32, 8
+
+_load_queries = if_paired(paired_backward.load_queries, load_queries)
+_read_keys = if_paired(pairs.read_head_pairs, read_keys)
+_reorder_delta = if_paired(paired_backward.sum_delta)
+_pair_tile = if_paired(paired_backward.pair_tile)
 
 
 @inlined
@@ -115,16 +131,19 @@ def _load_tile(args: BackwardArgs, work: Workspace, tile: Tile) -> None:
             part = fma(out[i], d_out[i], part)
         total += part
     delta[0], delta[1] = total, 0
+    _reorder_delta(delta, out, d_out, params.d_v)
     if args.d_lse.address:
         gather(params, work, tile, work.temp, args.d_lse, 0, 1)
         delta[1] = work.temp[0]
 
-    load_queries(params, work, tile)
+    _load_queries(params, work, tile)
     # A NaN that takes part spreads through dS. One that does not must not spread through 0 * NaN.
     for i in range(params.d_k):
         dq[i] = where(tile.q[i] - tile.q[i] == 0, tile.q[i], 0)
     _to_panels(q_panels, dq, params.d_k)
     _to_panels(d_out_panels, d_out, params.d_v)
+    _pair_tile(tile, tile.q, q_panels, params.d_k)
+    _pair_tile(tile, d_out, d_out_panels, params.d_v)
     fill(dq, params.d_k, 0.0)
 
 
@@ -137,7 +156,7 @@ def _score_gradients(
     d_scores, d_out = _work_parts(params, work)[0], _tile_parts(params, tile)[1]
     whole_rows = args.has_all_keys != 0 and n == tile.stop - tile.start
     chunk, pitch = _SHORT_CHUNK if whole_rows else _CHUNK, work.value_pitch
-    gemm_in_chunks(d_scores, values, pitch, n, params.d_v, chunk, d_out, tile.size, work.prefetches)
+    head_product(d_scores, values, pitch, n, params.d_v, chunk, d_out, tile.size, work.prefetches)
     row_max, inverse, delta, d_lse = tile.row_max[0], tile.row_sum[0], tile.extra[0], tile.extra[1]
     dropping = params.dropout.threshold >= 0
     if kind == FULL and not dropping and not whole_rows:
@@ -167,7 +186,7 @@ def _score_gradients(
 
 
 @routine
-def _add_to_keys(
+def _add_floats_to_keys(
     params: Params,
     work: Workspace,
     tile: Tile,
@@ -182,6 +201,40 @@ def _add_to_keys(
     for p in range(_panels(params, d)):
         out, panel, width = sums + p * padded(params.key_block), panels + p * lanes, d - p * lanes
         gemm(out, work.rescale, factors.scalars, lanes, n, tile.size, panel, width, work.prefetches)
+
+
+@inlined
+def _finite_floats(params: Params, work: Workspace, first: int, count: int) -> Scalars:
+    """The block of keys for dS K, with non-finite values zeroed."""
+    if all_finite(work.keys, work.key_pitch, count, params.d_k):
+        return work.keys.scalars
+    zero_non_finite(work.cleaned.scalars, work.keys.scalars, count * work.key_pitch)
+    return work.cleaned.scalars
+
+
+@inlined
+def _add_floats_to_queries(
+    params: Params,
+    work: Workspace,
+    tile: Tile,
+    dq: Rows,
+    d_scores: Rows,
+    block: Scalars,
+    first: int,
+    count: int,
+    key: int,
+    n: int,
+) -> None:
+    """dQ += dS K for keys [key, key + n), where `block` holds keys [first, first + count)."""
+    keys, pitch = block + (key - first) * work.key_pitch, work.key_pitch
+    gemm_transposed(
+        dq, work.rescale, keys, pitch, params.d_k, n, d_scores, tile.size, work.prefetches
+    )
+
+
+_add_to_keys = if_paired(paired_backward.add_to_keys, _add_floats_to_keys)
+_finite_keys = if_paired(paired_backward.finite_keys, _finite_floats)
+_add_to_queries = if_paired(paired_backward.add_to_queries, _add_floats_to_queries)
 
 
 @routine
@@ -200,12 +253,9 @@ def _run_block(args: BackwardArgs, work: Workspace, n_tiles: int, first: int, co
     params = args.params
     d_k, d_v, key_pitch, value_pitch = params.d_k, params.d_v, work.key_pitch, work.value_pitch
     d_scores, d_softcap, dk, dv = _work_parts(params, work)
-    read_keys(params, tile_at(work, 0), work.keys, key_pitch, params.k, first, count, d_k)
-    read_keys(params, tile_at(work, 0), work.values, value_pitch, params.v, first, count, d_v)
-    finite_keys = work.keys.scalars
-    if not all_finite(work.keys, key_pitch, count, d_k):
-        finite_keys = work.cleaned.scalars
-        zero_non_finite(finite_keys, work.keys.scalars, count * key_pitch)
+    _read_keys(params, tile_at(work, 0), work.keys, key_pitch, params.k, first, count, d_k)
+    _read_keys(params, tile_at(work, 0), work.values, value_pitch, params.v, first, count, d_v)
+    finite_keys = _finite_keys(params, work, first, count)
     fill(dk, (_panels(params, d_k) + _panels(params, d_v)) * padded(params.key_block), 0.0)
     work.rescale[0] = 1
     for index in range(n_tiles):
@@ -228,11 +278,9 @@ def _run_block(args: BackwardArgs, work: Workspace, n_tiles: int, first: int, co
             )
         for j in range(n if params.options.softcap else 0):
             d_scores[j] = where(d_scores[j] == 0, 0, d_scores[j] * d_softcap[j])
-        keys = finite_keys + skip * key_pitch
-        gemm_transposed(
-            dq, work.rescale, keys, key_pitch, d_k, n, d_scores, tile.size, work.prefetches
-        )
+        _add_to_queries(params, work, tile, dq, d_scores, finite_keys, first, count, key, n)
         _add_to_keys(params, work, tile, dk + skip, d_scores, n, q_panels, d_k)
+    scale_product(params, dk, _panels(params, d_k) * padded(params.key_block))
     _write_key_sums(params, work, args.dk, dk, first, count, d_k)
     _write_key_sums(params, work, args.dv, dv, first, count, d_v)
 

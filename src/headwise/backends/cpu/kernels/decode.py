@@ -9,6 +9,7 @@ from typing import Any
 
 from ..abi import BFLOAT16, FLOAT16, ForwardArgs, Operand, Params
 from ..isa import DECODE_LANES
+from ..jit.bfloat16 import as_pairs, if_paired, load_interleaved
 from ..jit.pointers import Rows, at, load_many, prefetch, stored_as, zeros
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import add_outer, fma, sum_fours
@@ -16,7 +17,8 @@ from .forward import init_job, output_of, save_stats, softmax_and_dropout, zero_
 from .jobs import worker
 from .mask import visible_keys
 from .operands import CACHE_LINE, fill, locate, prefetch_rows
-from .scores import EMPTY, FULL, finish_scores, next_block, prepare_scores
+from .pairs import n_pairs, pair_rows, read_head_pairs, read_query_pairs
+from .scores import EMPTY, FULL, finish_scores, next_block, prepare_scores, scale_product
 from .softmax import finalize_softmax
 from .tiles import (
     Tile,
@@ -60,9 +62,12 @@ def _qk(queries: int, keys: int) -> Any:
     return multiply
 
 
-def _pv(queries: int, strips: int) -> Any:
-    """out[r] = rescale[r] * out[r] + sum of weights[j][r] * v[j], for strips of the head size."""
-    n_sums = queries * strips
+def _pv(queries: int, strips: int, keys: int = 1) -> Any:
+    """out[r] = rescale[r] * out[r] + sum of weights[j][r] * v[j], for strips of the head size.
+
+    With two `keys` at a time, `weights` holds `n` rows of pairs of bfloat16s.
+    """
+    n_sums, load = queries * strips, load_many if keys == 1 else load_interleaved
 
     @inlined
     def multiply(
@@ -72,10 +77,9 @@ def _pv(queries: int, strips: int) -> Any:
         for group in range((registers + strips - 1) // strips):
             i, sums = group * strips, zeros(out, n_sums)
             for j in range(n):
-                ahead = _fetch(ahead, strips * v.row_bytes)
-                parts = load_many(
-                    at(v, v.address + j * step) + i, v.row_bytes, strips, registers - i
-                )
+                ahead = _fetch(ahead, keys * strips * v.row_bytes)
+                first = at(v, v.address + j * keys * step) + i
+                parts = load(first, v.row_bytes if keys == 1 else step, strips, registers - i)
                 sums = add_outer(
                     sums, load_many((weights + j).scalars, size, queries, queries), parts
                 )
@@ -102,6 +106,7 @@ def _fetch(ahead: int, size: int) -> int:
 
 _qk_one, _qk_four = _qk(1, 4), _qk(DECODE_LANES, 2)
 _pv_one, _pv_four = _pv(1, 4), _pv(DECODE_LANES, 2)
+_paired_pv_one, _paired_pv_four = _pv(1, 4, keys=2), _pv(DECODE_LANES, 2, keys=2)
 
 
 @separate
@@ -120,7 +125,7 @@ def _product(
 
 
 @routine
-def _multiply(
+def _multiply_floats(
     params: Params, work: Workspace, tile: Tile, values: bool, key: int, n: int, ahead: int
 ) -> None:
     """The product with K or with V: in place if its rows are whole registers, or from a copy."""
@@ -138,6 +143,63 @@ def _multiply(
         _product(work, tile, values, d, stored_as(first, "float16"), x.row_step, n, ahead)
     else:
         _product(work, tile, values, d, first, x.row_step, n, ahead)
+
+
+@separate
+def _paired_qk(params: Params, work: Workspace, tile: Tile, key: int, n: int, ahead: int) -> None:
+    x, d, q = params.k, params.d_k, as_pairs(tile.q.registers)
+    k, step = at(q, key_address(params, tile, x, key)), x.row_step
+    if x.column_step != 2 or d % (2 * q.lanes):
+        read_head_pairs(params, tile, work.cleaned, work.key_pitch, x, key, n, d)
+        k, step = at(q, work.cleaned), work.key_pitch * q.scalars.row_bytes
+    if tile.size == 1:
+        _qk_one(work.scores, q, n_pairs(d), k, step, n, ahead)
+    else:
+        _qk_four(work.scores, q, n_pairs(d), k, step, n, ahead)
+    scale_product(params, work.scores, n)
+
+
+@separate
+def _paired_pv(params: Params, work: Workspace, tile: Tile, key: int, n: int, ahead: int) -> None:
+    """Interleaving two keys takes fewer instructions than widening them."""
+    x, d, out = params.v, params.d_v, tile.extra.registers
+    if x.column_step != 2 or d % out.lanes or n & 1:
+        read_keys(params, tile, work.cleaned, work.value_pitch, x, key, n, d)
+        step = work.value_pitch * out.scalars.row_bytes
+        _product(work, tile, True, d, work.cleaned.registers, step, n, ahead)
+        return
+    pair_rows(work.scores, work.scores, n)
+    v = stored_as(at(out, key_address(params, tile, x, key)), "bfloat16")
+    if tile.size == 1:
+        _paired_pv_one(out, work.rescale, as_pairs(work.scores), d, v, x.row_step, n >> 1, ahead)
+    else:
+        _paired_pv_four(out, work.rescale, as_pairs(work.scores), d, v, x.row_step, n >> 1, ahead)
+
+
+@inlined
+def _multiply_pairs(
+    params: Params, work: Workspace, tile: Tile, values: bool, key: int, n: int, ahead: int
+) -> None:
+    if values:
+        _paired_pv(params, work, tile, key, n, ahead)
+    else:
+        _paired_qk(params, work, tile, key, n, ahead)
+
+
+@inlined
+def _load_floats(params: Params, tile: Tile) -> None:
+    read_lanes(params, tile, tile.q, padded(params.d_k), params.q, 0, params.d_k)
+    for i in range(padded(params.d_k)):
+        tile.q[i] = tile.q[i] * params.options.scale
+
+
+@inlined
+def _load_pairs(params: Params, tile: Tile) -> None:
+    read_query_pairs(params, tile, tile.q, padded(n_pairs(params.d_k)))
+
+
+_multiply = if_paired(_multiply_pairs, _multiply_floats)
+_load_queries = if_paired(_load_pairs, _load_floats)
 
 
 @routine
@@ -210,9 +272,7 @@ def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
     for index in range(n_tiles):
         tile = tile_at(work, index)
         fill(tile.q, padded(params.d_k), 0.0)
-        read_lanes(params, tile, tile.q, padded(params.d_k), params.q, 0, params.d_k)
-        for i in range(padded(params.d_k)):
-            tile.q[i] = tile.q[i] * params.options.scale
+        _load_queries(params, tile)
         fill(tile.extra, padded(params.d_v), 0.0)
     while start < stop:
         for index in range(n_tiles):

@@ -3,9 +3,11 @@
 from typing import Any
 
 from ..abi import ForwardArgs, Params
+from ..jit.bfloat16 import if_paired
 from ..jit.pointers import at
 from ..jit.routines import inlined, routine
 from ..jit.simd import where
+from . import paired_prefill, paired_scores, pairs
 from .forward import init_job, output_of, save_stats, softmax_and_dropout, zero_hidden_values
 from .gemm import gemm_transposed
 from .jobs import worker
@@ -31,6 +33,11 @@ ARGS = ForwardArgs
 # A tile is read at its first keys and written after its last, while others keep the core busy.
 _WAITING, _STARTED, _WRITTEN = range(3)
 
+_load_queries = if_paired(paired_scores.load_queries, load_queries)
+_read_keys = if_paired(pairs.read_head_pairs, read_keys)
+_read_values = if_paired(pairs.read_key_pairs, read_keys)
+_all_finite = if_paired(pairs.all_pairs_finite, all_finite)
+
 
 @inlined
 def _allocate(args: ForwardArgs) -> Any:
@@ -40,7 +47,7 @@ def _allocate(args: ForwardArgs) -> Any:
 
 @routine
 def _start_tile(params: Params, work: Workspace, tile: Tile) -> None:
-    load_queries(params, work, tile)
+    _load_queries(params, work, tile)
     fill(tile.extra, params.d_v, 0.0)
     tile.stage = _STARTED
 
@@ -63,15 +70,41 @@ def _prefetch_next(
 
 
 @inlined
+def _add_floats(
+    params: Params,
+    work: Workspace,
+    tile: Tile,
+    first: int,
+    count: int,
+    key: int,
+    n: int,
+    finite: bool,
+) -> None:
+    """The softmax and P V for keys [key, key + n), of the block [first, first + count)."""
+    pitch, d_v = work.value_pitch, params.d_v
+    values = work.values.scalars + (key - first) * pitch
+    if not finite:
+        zero_hidden_values(params, work, tile, key, n)
+        values = work.cleaned.scalars
+    softmax_and_dropout(params, work, tile, key, n)
+    gemm_transposed(
+        tile.extra, work.rescale, values, pitch, d_v, n, work.scores, tile.size, work.prefetches
+    )
+
+
+_add_values = if_paired(paired_prefill.add_values, _add_floats)
+
+
+@inlined
 def _attend_block(
     args: ForwardArgs, work: Workspace, split: int, n_tiles: int, first: int, count: int, last: bool
 ) -> None:
     params = args.params
     pitch, d_v, end = work.value_pitch, params.d_v, first + count
-    read_keys(
+    _read_keys(
         params, tile_at(work, 0), work.keys, work.key_pitch, params.k, first, count, params.d_k
     )
-    read_keys(params, tile_at(work, 0), work.values, pitch, params.v, first, count, d_v)
+    _read_values(params, tile_at(work, 0), work.values, pitch, params.v, first, count, d_v)
     checked, finite = False, True
     for index in range(n_tiles):
         tile = tile_at(work, index)
@@ -87,15 +120,8 @@ def _attend_block(
         if kind == EMPTY:
             continue
         if kind != FULL and not checked:
-            checked, finite = True, all_finite(work.values, pitch, count, d_v)
-        values = work.values.scalars + (key - first) * pitch
-        if not finite:
-            zero_hidden_values(params, work, tile, key, n)
-            values = work.cleaned.scalars
-        softmax_and_dropout(params, work, tile, key, n)
-        gemm_transposed(
-            tile.extra, work.rescale, values, pitch, d_v, n, work.scores, tile.size, work.prefetches
-        )
+            checked, finite = True, _all_finite(work.values, pitch, count, d_v)
+        _add_values(params, work, tile, first, count, key, n, finite)
         if tile.stop <= end:
             _write_tile(args, work, tile, split)
 

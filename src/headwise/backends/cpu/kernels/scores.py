@@ -7,11 +7,12 @@ the tile is EMPTY, and calls `finish_scores`. A hidden key then has a score of e
 from math import inf
 
 from ..abi import Params
+from ..jit.bfloat16 import if_paired
 from ..jit.elementary import tanh
 from ..jit.pointers import Rows, full
 from ..jit.routines import inlined, routine
 from ..jit.simd import Vec, absolute, any_lane, fma, where
-from . import mask
+from . import mask, paired_scores
 from .dropout import seed_lanes
 from .gemm import gemm_in_chunks
 from .jobs import is_cancelled
@@ -24,6 +25,9 @@ PARTIAL = 2  # one span for each lane describes the mask
 ADDITIVE = 3  # work.additive is an additive mask, with the bias in it
 
 _SHORT_CHUNK = 16
+
+head_product = if_paired(paired_scores.head_product, gemm_in_chunks)
+scale_product = if_paired(paired_scores.apply_scale)  # the other kernels scale q instead
 
 
 @inlined
@@ -162,8 +166,9 @@ def score_tile(
         scores, keys = work.scores, work.keys.scalars + (key - first) * work.key_pitch
         d_k = params.d_k
         chunk = _SHORT_CHUNK if has_few_keys(params, tile) else d_k + 1
-        gemm_in_chunks(
+        head_product(
             scores, keys, work.key_pitch, n, d_k, chunk, tile.q, tile.size, work.prefetches
         )
+        scale_product(params, scores, n)
         finish_scores(params, work, tile, key, n, kind, d_softcap)
     return kind
