@@ -184,18 +184,19 @@ def test_other_dtypes_and_the_summaries_keep_their_kernels(set_mode):
 
 
 @pytest.mark.parametrize(
-    ("features", "forced", "mode"),
+    ("cpu", "features", "forced", "mode"),
     [
-        ("+sse4a,+avx512bf16", "", "native"),
-        ("+sse4a,-avx512bf16", "", "off"),
-        ("-sse4a,+avx512bf16", "", "off"),
-        ("-sse4a,+avx512bf16", "native", "native"),
-        ("+sse4a,+avx512bf16", "off", "off"),
-        ("+sse4a,-avx512bf16", "native", ValueError),
-        ("+sse4a,+avx512bf16", "on", ValueError),
+        ("znver4", "+avx512bf16", "", "native"),
+        ("znver3", "-avx512bf16", "", "off"),
+        ("sapphirerapids", "+avx512bf16", "", "off"),
+        ("sapphirerapids", "+avx512bf16", "native", "native"),
+        ("znver4", "+avx512bf16", "off", "off"),
+        ("znver3", "-avx512bf16", "native", ValueError),
+        ("znver4", "+avx512bf16", "on", ValueError),
     ],
 )
-def test_the_default_is_native_only_on_amd(set_mode, monkeypatch, features, forced, mode):
+def test_the_default_is_native_only_on_amd(set_mode, monkeypatch, cpu, features, forced, mode):
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: cpu)
     monkeypatch.setattr(isa, "target", lambda: isa.Target("x86_64-linux", "any", features))
     set_mode(forced)
     if mode is ValueError:

@@ -75,10 +75,12 @@ def current() -> Isa:
 @cache
 def bfloat16_mode() -> str:
     """How bfloat16 inputs are multiplied: "native", "emulate", or "off", which widens them."""
-    features, forced = target().features.split(","), os.environ.get("HEADWISE_BF16")
-    has_instruction = "+avx512bf16" in features
-    if not forced:  # vdpbf16ps is known to pay only on AMD's cores, and only those have SSE4a
-        return "native" if has_instruction and "+sse4a" in features else "off"
+    from llvmlite import binding
+
+    has_instruction = "+avx512bf16" in target().features.split(",")
+    forced = os.environ.get("HEADWISE_BF16")
+    if not forced:  # vdpbf16ps is known to pay only on AMD's Zen cores
+        return "native" if has_instruction and "znver" in binding.get_host_cpu_name() else "off"
     if forced not in ("native", "emulate", "off"):
         raise ValueError(f"HEADWISE_BF16 is {forced!r}; choose one of native, emulate, off")
     if forced == "native" and not has_instruction:
