@@ -9,7 +9,7 @@ import pytest
 from headwise.backends.cpu import isa
 from headwise.backends.cpu.jit import compiler, linker
 
-BFLOAT16_MODES = ["emulate", *["native"] * ("+avx512bf16" in isa.target().features)]
+BFLOAT16_MODES = ["emulate", *["native"] * ("avx512bf16" in isa.host_features())]
 
 
 def compiled(kernel, args_type, dtype, bfloat16=""):

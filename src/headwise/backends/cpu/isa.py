@@ -13,6 +13,11 @@ class Isa(NamedTuple):
     key_block: int  # keys per score tile, which with its queries should stay in the L1 cache
     few_rows: int  # up to this many query rows per KV head, the decode kernel is the faster
 
+    @property
+    def few_tokens(self) -> int:
+        """Up to this many, a projection takes dot products instead of filling a tile's lanes."""
+        return self.register_bytes // 8
+
     def lanes(self, itemsize: int) -> int:
         """Queries per tile."""
         return self.register_bytes * self.tile_registers // itemsize
@@ -72,12 +77,16 @@ def current() -> Isa:
     return ISAS["avx512" if "+avx512f" in target().features.split(",") else "avx2"]
 
 
+def host_features() -> set[str]:
+    return {name[1:] for name in target().features.split(",") if name.startswith("+")}
+
+
 @cache
 def bfloat16_mode() -> str:
     """How bfloat16 inputs are multiplied: "native", "emulate", or "off", which widens them."""
     from llvmlite import binding
 
-    has_instruction = "+avx512bf16" in target().features.split(",")
+    has_instruction = "avx512bf16" in host_features()
     forced = os.environ.get("HEADWISE_BF16")
     if not forced:  # vdpbf16ps is known to pay only on AMD's Zen cores
         return "native" if has_instruction and "znver" in binding.get_host_cpu_name() else "off"
