@@ -29,9 +29,14 @@ def doctor(
     float64: Annotated[
         bool, typer.Option("--float64", help="Also compile and check the float64 kernels.")
     ] = False,
+    timed: Annotated[
+        bool, typer.Option("--speed", help="Also time a few calls against torch.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Describe this machine, compile the kernels ahead of use, and check them."""
+    if timed:
+        from headwise.cli import speed  # first, since it needs torch, whose threads we then follow
     facts, checks = _facts(), []
     paired = facts["bfloat16"] != "off" and "torch" in facts["versions"]  # NumPy has no bfloat16
     for dtype in ["float32", *["float64"] * float64, *["bfloat16"] * paired]:
@@ -43,11 +48,15 @@ def doctor(
             shown = error if np.isfinite(error) else None
             checks.append({"kernel": name, "type": dtype, "error": shown, "ok": ok})
     healthy = all(check["ok"] for check in checks)
+    timings = {"speed": speed.measure()} if timed else {}
+    ok = healthy and all(row["ok"] for row in timings.get("speed", ()))
     if as_json:
-        print_json({**facts, "checks": checks, "ok": healthy})
+        print_json({**facts, "checks": checks, **timings, "ok": ok})
     else:
         _show(facts, checks, healthy)
-    if not healthy:
+        if timed:
+            speed.show(timings["speed"])
+    if not ok:
         raise typer.Exit(1)
 
 
@@ -58,7 +67,8 @@ def _facts() -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return {
-        "cpu": isa.target().cpu,
+        "cpu": isa.host().cpu,
+        "compiled_for": _describe(isa.target()),
         "instruction_set": width.name,
         "vector_bits": 8 * width.register_bytes,
         "bfloat16": isa.bfloat16_mode(),
@@ -66,6 +76,10 @@ def _facts() -> dict[str, Any]:
         "cache": str(disk_cache.folder()),
         "versions": versions,
     }
+
+
+def _describe(target: isa.Target) -> str:
+    return target.cpu + " with AVX512-BF16" * ("+avx512bf16" in target.features)
 
 
 def _comparisons(dtype: str) -> Iterator[tuple[str, arrays.Array, arrays.Array]]:
@@ -99,6 +113,7 @@ def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) ->
     about.add_column(style="bold")
     about.add_column(overflow="fold")
     about.add_row("CPU", facts["cpu"])
+    about.add_row("Compiled for", facts["compiled_for"])
     about.add_row("Vectors", f"{facts['instruction_set']}, {facts['vector_bits']} bits")
     about.add_row("bfloat16 products", facts["bfloat16"])
     about.add_row("Threads", str(facts["threads"]))

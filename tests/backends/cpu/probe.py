@@ -1,10 +1,7 @@
 """Compiles a test's own kernel, so that a routine can be run on its own."""
 
 import ctypes
-import sys
 from types import SimpleNamespace
-
-import pytest
 
 from headwise.backends.cpu import isa
 from headwise.backends.cpu.jit import compiler, linker
@@ -15,9 +12,8 @@ BFLOAT16_MODES = ["emulate", *["native"] * ("avx512bf16" in isa.host_features())
 def compiled(kernel, args_type, dtype, bfloat16=""):
     """A function that runs `kernel` on the fields that it is given."""
     source = SimpleNamespace(kernel=kernel, ARGS=args_type)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "headwise.backends.cpu.kernels.probe", source)
-        spec = isa.KernelSpec("probe", dtype, isa.current(), bfloat16)
-        code = compiler.compile_object(spec, isa.target())
+    code = compiler.compile_object(
+        isa.KernelSpec("probe", dtype, isa.current(), bfloat16), isa.target(), source
+    )
     entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(linker.link(code, isa.target()))
     return lambda **fields: entry(None, None, None, ctypes.byref(args_type(**fields)))

@@ -4,13 +4,13 @@ Each instruction also has an emulation, which follows its definition in Intel's 
 any CPU. Nothing outside this file differs between the two.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
+from .contexts import Intrinsic
 from .pointers import PointerType
 from .simd import I32, I64, VecType, call_llvm, primitive, shuffle, suffix
 
@@ -183,12 +183,10 @@ def if_paired(paired: Any, otherwise: Any = None) -> Any:
     The first argument's row type decides, and only the chosen routine is compiled.
     """
 
-    def typer(context: Any, *given: Any) -> Any:
+    def define(*given: Any) -> Any:
         chosen = paired if getattr(given[0], "rows", given[0]).machine.bfloat16 else otherwise
         if chosen is None:
             return types.none(*given), lambda context, *_: context.get_dummy_value()
-        return chosen.__wrapped__(context, *given)
+        return chosen.define(*given)
 
-    source: Callable[..., Any] = paired.__wrapped__
-    typer.__name__, typer.__wrapped__ = source.__name__, source  # type: ignore[attr-defined]
-    return intrinsic(typer)
+    return Intrinsic(paired.name, define)
