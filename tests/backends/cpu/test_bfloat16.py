@@ -196,7 +196,7 @@ def test_other_dtypes_and_the_summaries_keep_their_kernels(set_mode):
     ],
 )
 def test_the_default_is_native_only_on_amd(set_mode, monkeypatch, cpu, features, forced, mode):
-    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: cpu)
+    monkeypatch.setattr(isa, "host", lambda: isa.Host("x86_64-linux", cpu, features))
     monkeypatch.setattr(isa, "target", lambda: isa.Target("x86_64-linux", "any", features))
     set_mode(forced)
     if mode is ValueError:
