@@ -90,7 +90,8 @@ def inner_loops(assembly):
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs LLVM for x86")
 def test_the_gemm_for_zen_4_uses_the_instruction_and_does_not_spill():
-    target = isa.Target(isa.target().triple, "znver4", "")
+    features = ",".join(f"+{name}" for name in [*isa._x86_levels()["x86-64-v4"], "avx512bf16"])
+    target = isa.choose_target(isa.Host(isa.host().triple, "znver4", features), None, None)
     module = compiler.build(
         isa.KernelSpec("prefill", "bfloat16", isa.ISAS["avx512"], "native"), target
     )

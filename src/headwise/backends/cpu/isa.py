@@ -139,13 +139,16 @@ def current() -> Isa:
 
 
 def host_features() -> set[str]:
-    return {name[1:] for name in target().features.split(",") if name.startswith("+")}
+    """All of the host's, even those in no level, such as AMX; or what Numba's variables give."""
+    own_level = target() == choose_target(host(), None, None)
+    features = host().features if own_level else target().features
+    return {name[1:] for name in features.split(",") if name.startswith("+")}
 
 
 @cache
 def bfloat16_mode() -> str:
     """How bfloat16 inputs are multiplied: "native", "emulate", or "off", which widens them."""
-    has_instruction = "avx512bf16" in host_features()
+    has_instruction = "+avx512bf16" in target().features.split(",")
     forced = os.environ.get("HEADWISE_BF16")
     if not forced:  # vdpbf16ps is known to pay only on AMD's Zen cores
         return "native" if has_instruction and host().cpu.startswith("znver") else "off"
