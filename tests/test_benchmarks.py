@@ -204,4 +204,4 @@ def test_every_layer_row_agrees_with_its_peers(tmp_path):
     records = saved(tmp_path, "layer")
     assert len([r for (_, peer), r in records.items() if peer == "torch" and "ratio" in r]) == 7
     assert ("ratio" in records["layer-small", "ort"]) == bool(find_spec("onnxruntime"))
-    assert "| layer-decode |" in between_markers(tmp_path, "layer")
+    assert "| layer-decode |" in between_markers(page(tmp_path), "layer")

@@ -19,9 +19,9 @@ from headwise.core.mask import Mask, as_mask
 from headwise.core.options import Options
 from headwise.functional import attention
 
-# Batch entries run in groups whose q, k and v take about this much. They then stay in the L3
-# cache, and the allocator reuses their memory instead of mapping new pages.
-_GROUP_BYTES = 6 * 2**20
+# Batch entries run in groups whose q, k and v take about this much. The allocator then reuses their
+# memory, where it would map new pages for larger arrays at each call.
+_GROUP_BYTES = 24 * 2**20
 _OPTIONS = frozenset(Options._fields)
 _MIN_SKIPPING_WORK = (
     2**24
