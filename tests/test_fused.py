@@ -14,7 +14,7 @@ from fuzz import guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 import headwise
@@ -237,6 +237,41 @@ NOTICING = {
 def test_whatever_would_notice_takes_the_ordinary_path(launches, name):
     NOTICING[name](MultiHeadAttention(32, 4).eval(), torch.randn(2, 9, 32))
     assert not launches
+
+
+def test_a_patch_of_linears_class_counts(monkeypatch):
+    layer, forward = MultiHeadAttention(32, 4), torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda module, x: 0 * forward(module, x))
+    assert not layer(torch.randn(2, 5, 32)).any()
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_parametrization_runs_once_a_call(gradients):
+    module, identity, runs = MultiheadAttention(16, 2), torch.nn.Identity(), []
+    parametrize.register_parametrization(module, "in_proj_weight", identity)
+    identity.register_forward_hook(lambda *_: runs.append(1))
+    with torch.set_grad_enabled(gradients):
+        module(*[torch.randn(5, 2, 16)] * 3)
+    assert len(runs) == 1
+
+
+def test_groups_of_a_batch_take_and_refuse_what_a_whole_batch_does(monkeypatch):
+    monkeypatch.setattr(fused, "_GROUP_BYTES", 1)
+    layer, x = MultiHeadAttention(32, 4), torch.randn(3, 9, 32)
+    assert_close(layer(x, mask=True), layer(x))
+    layer.o_proj = torch.nn.Linear(16, 32)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        layer(x)
+
+
+def test_inputs_and_weights_that_are_not_dense_arrays():
+    x, w = torch.randn(9, 8), torch.randn(8, 8)
+    dense, sparse = (Projections(*[matrix] * 4, 2) for matrix in (w, w.to_sparse_csr()))
+    expected = headwise.multi_head_attention(x, dense)
+    for given_x, p in (memoryview(x.numpy()), dense), (x, sparse):
+        assert_close(
+            torch.as_tensor(headwise.multi_head_attention(given_x, p)), expected, atol=1e-3, rtol=0
+        )
 
 
 def test_a_frozen_layer_passes_gradients_to_a_learned_bias():

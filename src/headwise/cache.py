@@ -74,7 +74,7 @@ class KVCache:
         """
         if self._contents.layer is not None:
             raise ValueError("this cache belongs to a layer, which alone appends to it")
-        k, v = arrays.as_floats("k", k), arrays.as_floats("v", v)
+        k, v = (arrays.in_storage(arrays.as_floats(*given)) for given in [("k", k), ("v", v)])
         self._contents = self._contents.extended(k, v)
         return self._contents.filled()
 

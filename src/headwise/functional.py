@@ -99,8 +99,8 @@ def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
     pairs = list(parts)
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError("merge takes one or more (out, lse) pairs, as return_lse=True gives")
-    outs = [arrays.as_floats("out", out) for out, _ in pairs]
-    lses = [arrays.as_floats("lse", lse) for _, lse in pairs]
+    outs = [arrays.in_storage(arrays.as_floats("out", out)) for out, _ in pairs]
+    lses = [arrays.in_storage(arrays.as_floats("lse", lse)) for _, lse in pairs]
     first = outs[0]
     for index, (out, lse) in enumerate(zip(outs, lses, strict=True)):
         if out.dtype != first.dtype or is_tensor(lse) != is_tensor(first):
@@ -201,6 +201,8 @@ def _inspect(
 def _by_reference(call: Problem) -> tuple[Array, Array]:
     fix = "backend='reference' builds the dense matrix; use backend='auto'."
     check_dense("the weights", call.sizes.scores, 8, DENSE_LIMIT, fix)
+    for x in call.q, call.k, call.v, *call.options:
+        arrays.in_storage(x)
     steps = reference.attention(call)
     wide = arrays.accumulation_dtype(call.q)
     return arrays.cast(steps.out, call.q.dtype), arrays.cast(steps.lse, wide)

@@ -60,6 +60,8 @@ def accepts(
         shape, (weight, _, features, _) = x.shape, linears[index]
         if len(shape) < 2 or 0 in shape or shape[-1] != weight.shape[1] or features % heads[index]:
             return False
+    if linears[2].features // heads[2] * heads[0] != linears[3].weight.shape[1]:
+        return False
     # For a few tokens, weights stored as (in, out) would be transposed only to be read once.
     steps, tokens = arrays.strides(linears[0].weight), math.prod(inputs[0].shape[:-1])
     return steps[1] <= steps[0] or tokens > isa.current().few_tokens or dtype.itemsize == 2
@@ -168,6 +170,8 @@ def _are_plain(parts: Sequence[Array], dtype: Any) -> bool:
 def _can_split(options: dict[str, Any]) -> bool:
     """Whether a part of the batch takes the same options, but for its part of the mask."""
     if options.get("dropout") or options.get("return_lse"):
+        return False
+    if not isinstance(options.get("mask"), Mask | None):
         return False
     return all(
         x._has_entries() if isinstance(x, Mask) else x is None or isinstance(x, int | float | str)

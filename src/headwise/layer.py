@@ -7,7 +7,7 @@ import numpy as np
 
 from headwise import fused
 from headwise.core import tracing
-from headwise.core.arrays import Array, as_floats, as_int, cast, is_tensor, like
+from headwise.core.arrays import Array, as_floats, as_int, cast, is_tensor, library, like
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.sizes import MAX_HEAD_SIZE
 from headwise.functional import attention
@@ -189,7 +189,7 @@ def multi_head_attention(
     >>> multi_head_attention(np.ones((2, 10, 32)), Projections.random(32, 4)).shape
     (2, 10, 32)
     """
-    if isinstance(p, Projections) and (inputs := _fusable_inputs(x, context)):
+    if inputs := _fusable_inputs(x, context, p):
         pairs = (p.w_q, p.b_q), (p.w_k, p.b_k), (p.w_v, p.b_v), (p.w_o, p.b_o)
         linears = [fused.Linear(w.T, b, w.shape[1]) for w, b in pairs]
         counts = p.n_heads, p.n_kv_heads, p.n_kv_heads
@@ -203,11 +203,18 @@ def multi_head_attention(
     return project(merge_heads(result), p.w_o, p.b_o)  # (..., n_q, d_out)
 
 
-def _fusable_inputs(x: Any, context: Any) -> tuple[Array, ...]:
-    """Those of the q, k and v projections, unless they are lists or torch is tracing."""
+def _fusable_inputs(x: Any, context: Any, p: Any) -> tuple[Array, ...]:
+    """Those of the q, k and v projections, if they and the weights are dense arrays."""
+    if not isinstance(p, Projections) or tracing.is_tracing():
+        return ()
     source = x if context is None else context
-    are_arrays = not tracing.is_tracing() and hasattr(x, "shape") and hasattr(source, "shape")
-    return (x, source, source) if are_arrays else ()
+    for array in x, source, p.w_q, p.w_k, p.w_v, p.w_o:
+        if not (
+            type(array) is np.ndarray
+            or (is_tensor(array) and array.layout == library(array).strided)
+        ):
+            return ()
+    return x, source, source
 
 
 def project_inputs(x: Array, p: Projections, context: Array | None) -> tuple[Array, Array, Array]:

@@ -7,6 +7,7 @@ from typing import Any
 from headwise import fused, hooks
 from headwise.cache import Contents, KVCache
 from headwise.core import tracing
+from headwise.core.arrays import in_storage
 from headwise.core.errors import ShapeError, needs_extra
 from headwise.core.options import dropout_rate
 from headwise.functional import attention
@@ -200,6 +201,8 @@ def _plain_linears(modules: Sequence[Any]) -> list[fused.Linear] | None:
     every_module = torch.nn.modules.module
     if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
         return None
+    if getattr(torch.nn.Linear.forward, "__globals__", None) is not vars(torch.nn.modules.linear):
+        return None  # patched for the whole class
     linears = []
     for module in modules:
         if type(module) is not torch.nn.Linear or "forward" in vars(module):
@@ -228,7 +231,7 @@ def _batched(name: str, x: Tensor, width: int) -> Tensor:
 def _check_same_context(context: Tensor | None, cached: tuple[Tensor, ...]) -> None:
     if context is None:
         return
-    same = context.new_zeros((), dtype=torch.bool)
+    same = in_storage(context).new_zeros((), dtype=torch.bool)
     for known in cached:
         if (context.shape, context.dtype, context.device) != (
             known.shape,

@@ -109,7 +109,7 @@ def _as_recorded(name: str, x: Any) -> Any:
 
 def _autocast(x: Any, dtype: torch.dtype) -> Any:
     eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
-    return x.to(dtype) if eligible else x
+    return arrays.cast(x, dtype) if eligible else x
 
 
 def _refuse_derivative(name: str, x: Tensor) -> None:

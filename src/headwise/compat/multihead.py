@@ -7,6 +7,7 @@ from typing import Any
 
 from headwise import fused, hooks, masks
 from headwise.core import tracing
+from headwise.core.arrays import in_storage
 from headwise.core.errors import ShapeError, needs_extra
 from headwise.core.mask import as_mask
 from headwise.functional import attention
@@ -193,16 +194,14 @@ def _fusable(module: MultiheadAttention, *given: Tensor) -> tuple[list[Tensor], 
     """The inputs with the batch first, and the four projections; or nothing, if not to be fused."""
     if tracing.is_tracing() or hooks.is_hooked(module):
         return [], []
+    out = module.out_proj
+    if "parametrizations" in module._modules or "parametrizations" in out._modules:
+        return [], []  # reading a weight would run them once more
     inputs = list(given)
     if given[0].ndim == 2 or not module.batch_first:
         moved = {id(x): x[None] if x.ndim == 2 else x.transpose(0, 1) for x in given}
         inputs = [moved[id(x)] for x in given]
-    packed, bias, width, out = (
-        module.in_proj_weight,
-        module.in_proj_bias,
-        module.embed_dim,
-        module.out_proj,
-    )
+    packed, bias, width = module.in_proj_weight, module.in_proj_bias, module.embed_dim
     if packed is not None:
         linears = [fused.Linear(packed, bias, width, i * width) for i in range(3)]
     else:
@@ -271,6 +270,7 @@ def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> None:
         raise TypeError(
             f"{name} must be bool (True = blocked) or an additive float mask, not {mask.dtype}"
         )
+    in_storage(mask)
     if not any(tuple(mask.shape) == shape for shape in shapes):
         wanted = " or ".join(map(str, shapes))
         raise ShapeError(f"{name} has shape {tuple(mask.shape)}; these inputs need {wanted}")

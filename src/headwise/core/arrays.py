@@ -62,7 +62,7 @@ def strides(x: Array) -> tuple[int, ...]:
 def cast(x: Array, dtype: Any) -> Array:
     if x.dtype == dtype:
         return x
-    return x.to(dtype) if is_tensor(x) else x.astype(dtype)
+    return in_storage(x).to(dtype) if is_tensor(x) else x.astype(dtype)
 
 
 def extent(shape: tuple[int, ...], steps: tuple[int, ...]) -> int:
@@ -90,16 +90,12 @@ def checked_address(x: Array, elements: int | None = None) -> int:
 
 
 def in_storage(x: Array) -> Array:
-    """A tensor that torch is about to read. Some of its operations crash on freed storage."""
-    torch = library(x)
-    if (
-        torch is not np
-        and not is_tracing()
-        and type(x) is torch.Tensor
-        and x.layout == torch.strided
-        and not x.is_meta
-    ):
-        checked_address(x)
+    """An array that torch is about to read. Some of its operations crash on freed storage."""
+    if is_tensor(x) and not is_tracing():
+        torch = library(x)
+        plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+        if plain and not (x.is_meta or x.is_nested or x._is_zerotensor()):
+            checked_address(x)
     return x
 
 

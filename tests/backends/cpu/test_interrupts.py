@@ -13,6 +13,7 @@ from headwise.backends import cpu
 from headwise.backends.cpu import schedule, threads
 from headwise.core import problem
 from headwise.core.options import Options
+from headwise.core.sizes import Sizes
 
 MANY = 2**31 - 1
 
@@ -65,6 +66,11 @@ def test_a_kernel_stops_and_the_next_call_works(monkeypatch, name):
         CALLS[name](MANY)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("headwise")]
     np.testing.assert_allclose(CALLS["many jobs"](300), 1, rtol=1e-6)
+
+
+def test_many_tiny_jobs_count_as_slow():
+    assert schedule.is_slow(1, Sizes((10**6,), 8, 8, 1, 1, 4, 4), (), 4, 2)
+    assert not schedule.is_slow(1, Sizes((8,), 12, 12, 512, 512, 64, 64), (), 4, 2)
 
 
 def test_the_call_finishes_if_the_users_handler_does_not_raise(monkeypatch):

@@ -57,6 +57,41 @@ def test_a_cached_launch_checks_a_view_of_a_fused_projection(kept):
         headwise.attention(q, k, v)
 
 
+def under_autocast(x):
+    with torch.autocast("cpu"):
+        headwise.attention(x, x, x)
+
+
+def as_cached_context(x):
+    layer, cache = headwise.nn.MultiHeadAttention(4, 1), headwise.KVCache()
+    for context in torch.ones(x.shape), x:
+        layer(torch.ones(1, 4), context, cache=cache)
+
+
+def as_attn_mask(x):
+    layer = headwise.compat.MultiheadAttention(4, 1)
+    layer(torch.ones(64, 4), *[torch.ones(4, 4)] * 2, attn_mask=x, need_weights=False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "use"),
+    [
+        (torch.float16, under_autocast),
+        (torch.float32, as_cached_context),
+        (torch.bool, as_attn_mask),
+        (torch.int32, lambda x: headwise.attention(x, x, x)),
+        (torch.float64, lambda x: headwise.attention(x, x, x, backend="reference")),
+        (torch.float32, lambda x: headwise.KVCache().append(x, x)),
+        (torch.float32, lambda x: headwise.merge([(x, torch.ones(64))])),
+    ],
+)
+def test_freed_storage_is_not_passed_on_to_torch_either(dtype, use):
+    x = torch.ones(64, 12, dtype=dtype)[:, 4:8]
+    x.untyped_storage().resize_(0)
+    with pytest.raises(**FREED):
+        use(x)
+
+
 @pytest.mark.parametrize("make", [masks.padding, masks.lengths])
 def test_a_freed_tensor_makes_no_mask(make):
     given = torch.ones(64, 40, dtype=torch.long)

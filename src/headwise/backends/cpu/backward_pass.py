@@ -45,7 +45,7 @@ def backward(
     args.groups, args.group_size = address(groups), groups.shape[1]
     args.n_jobs, args.parts = len(groups) * plan.parts, plan.parts
     args.has_all_keys = not problem.is_block
-    slow = schedule.is_slow(3 * schedule.work(sizes), sizes, problem.terms, dq.itemsize, n_threads)
+    slow = schedule.is_slow(3, sizes, problem.terms, dq.itemsize, n_threads)
     for index in range(plan.parts):
         args.next_job, args.round = 0, index
         threads.run(disk_cache.load("backward", q), args, n_threads, slow)

@@ -95,7 +95,7 @@ def plan_jobs(
         one_split = np.empty((*sizes.rows, sizes.d_v + 2), f"f{itemsize}")
         args.partials = layout(one_split.shape, one_split.strides, one_split.dtype)
         args.split_step = one_split.nbytes
-    slow = schedule.is_slow(work, sizes, terms, itemsize, n_threads)
+    slow = schedule.is_slow(1, sizes, terms, itemsize, n_threads)
     extents = args.params.q.extent, args.params.k.extent, args.params.v.extent
     return Launch(
         disk_cache.load(jobs.kernel, q), args, sizes, extents, work, n_threads, slow, alive

@@ -49,13 +49,19 @@ def work(sizes: Sizes) -> int:
     return math.prod(sizes.lead) * rows * sizes.n_k * (sizes.d_k + sizes.d_v + 16)
 
 
-def is_slow(work: int, sizes: Sizes, terms: tuple[Term, ...], itemsize: int, threads: int) -> bool:
-    """Whether a launch may keep Ctrl-C waiting, given the `work` that it would do with no mask."""
-    limit = threads * SLOW_WORK * 4 // itemsize
-    if work <= limit or not terms:
-        return work > limit
-    visible = sum(float((term.stop - term.start).clip(0).mean()) for term in terms)
-    return work * min(visible + DECODE_KEY_BLOCK, sizes.n_k) > limit * sizes.n_k
+def is_slow(
+    passes: int, sizes: Sizes, terms: tuple[Term, ...], itemsize: int, threads: int
+) -> bool:
+    """Whether a launch may keep Ctrl-C waiting. Unlike `work`, this errs on the slow side.
+
+    It counts whole tiles, a score's options as 64 multiply-adds, and a tile's set-up as 32 keys.
+    """
+    rows = math.prod(sizes.lead) * sizes.kv_heads * (sizes.group * sizes.n_q + 15 & -16)
+    per_key = passes * rows * (sizes.d_k + sizes.d_v + 64) * itemsize // 4
+    keys, limit = float(sizes.n_k), threads * SLOW_WORK
+    if terms and per_key * (keys + 32) > limit:
+        keys = min(keys, sum(float((term.stop - term.start).clip(0).mean()) for term in terms))
+    return per_key * (keys + 32) > limit
 
 
 @lru_cache(maxsize=256)

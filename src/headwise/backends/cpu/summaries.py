@@ -70,6 +70,6 @@ def _run(problem: Problem, request: Request, results: dict[str, np.ndarray]) -> 
     if request.targets is not None:
         args.targets, args.n_targets = operand(request.targets), request.targets.shape[-1]
     # Two passes, and each score may pass through the whole list of top keys.
-    work = schedule.work(sizes._replace(n_q=len(chosen), d_v=sizes.d_k + 8 * args.top_k)) * 2
-    slow = schedule.is_slow(work, sizes, (), arrays.accumulation_bytes(problem.q), n_threads)
+    like = sizes._replace(kv_heads=sizes.heads, n_q=len(chosen), d_v=sizes.d_k + 8 * args.top_k)
+    slow = schedule.is_slow(2, like, (), arrays.accumulation_bytes(problem.q), n_threads)
     threads.run(disk_cache.load("summarize", problem.q), args, n_threads, slow)
