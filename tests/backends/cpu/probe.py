@@ -6,12 +6,14 @@ from types import SimpleNamespace
 from headwise.backends.cpu import isa
 from headwise.backends.cpu.jit import compiler, linker
 
+BFLOAT16_MODES = ["emulate", *["native"] * ("avx512bf16" in isa.host_features())]
 
-def compiled(kernel, args_type, dtype):
+
+def compiled(kernel, args_type, dtype, bfloat16=""):
     """A function that runs `kernel` on the fields that it is given."""
     source = SimpleNamespace(kernel=kernel, ARGS=args_type)
     code = compiler.compile_object(
-        isa.KernelSpec("probe", dtype, isa.current()), isa.target(), source
+        isa.KernelSpec("probe", dtype, isa.current(), bfloat16), isa.target(), source
     )
     entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(linker.link(code, isa.target()))
     return lambda **fields: entry(None, None, None, ctypes.byref(args_type(**fields)))

@@ -48,7 +48,7 @@ def backward(
     d_captured = closures.Gradients(problem, args.n_jobs)
     d_captured.pack(args.params, alive)
     args.has_all_keys = not problem.is_block
-    slow = schedule.is_slow(3 * schedule.work(sizes), sizes, problem.terms, dq.itemsize, n_threads)
+    slow = schedule.is_slow(3, sizes, problem.terms, dq.itemsize, n_threads)
     for index in range(plan.parts):
         args.next_job, args.round = 0, index
         threads.run(disk_cache.load("backward", q), args, n_threads, slow)

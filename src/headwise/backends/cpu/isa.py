@@ -37,8 +37,9 @@ class KernelSpec(NamedTuple):
     """One compiled kernel."""
 
     name: str  # of its module in kernels/
-    dtype: str  # that it accumulates in
+    dtype: str  # of its products' operands. "bfloat16" accumulates in float32
     isa: Isa
+    bfloat16: str = ""  # for that dtype, "native" or "emulate"
 
 
 DECODE_LANES = 4
@@ -142,3 +143,17 @@ def host_features() -> set[str]:
     own_level = target() == choose_target(host(), None, None)
     features = host().features if own_level else target().features
     return {name[1:] for name in features.split(",") if name.startswith("+")}
+
+
+@cache
+def bfloat16_mode() -> str:
+    """How bfloat16 inputs are multiplied: "native", "emulate", or "off", which widens them."""
+    has_instruction = "+avx512bf16" in target().features.split(",")
+    forced = os.environ.get("HEADWISE_BF16")
+    if not forced:  # vdpbf16ps is known to pay only on AMD's Zen cores
+        return "native" if has_instruction and host().cpu.startswith("znver") else "off"
+    if forced not in ("native", "emulate", "off"):
+        raise ValueError(f"HEADWISE_BF16 is {forced!r}; choose one of native, emulate, off")
+    if forced == "native" and not has_instruction:
+        raise ValueError("HEADWISE_BF16 is 'native', but this CPU has no AVX512-BF16")
+    return forced
