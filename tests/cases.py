@@ -152,9 +152,16 @@ def check_forward(case, attention=headwise.attention):
     exact, plain = (textbook(q, k, v, dtype, **case.options) for dtype in (None, q.dtype))
     assert out.dtype == q.dtype
     assert_accurate("out", out, exact.out, plain.out, magnitude=_rounding_of(exact, q.dtype, v))
-    assert_accurate(
-        "lse", lse, exact.lse, plain.lse, dtype=q.dtype, magnitude=_largest_logit(exact)
-    )
+    magnitude = _largest_logit(exact)
+    try:
+        assert_accurate("lse", lse, exact.lse, plain.lse, dtype=q.dtype, magnitude=magnitude)
+    except AssertionError:
+        if q.dtype != torch.float64:
+            raise
+        # In float64 the reference is the plain computation. A wider one, which is slow, settles it.
+        call = problem.build(*(x.cpu().numpy() for x in (q, k, v)), Options(**case.options))
+        wide = torch.from_numpy(reference.attention(call, np.longdouble).lse.astype(float))
+        assert_accurate("lse", lse, wide, plain.lse, magnitude=magnitude)
 
 
 def check_backward(case, attention=headwise.attention):

@@ -88,7 +88,7 @@ def as_attn_mask(x):
 def test_freed_storage_is_not_passed_on_to_torch_either(dtype, use):
     x = torch.ones(64, 12, dtype=dtype)[:, 4:8]
     x.untyped_storage().resize_(0)
-    with pytest.raises(**FREED):
+    with pytest.raises(RuntimeError, match="storage"):
         use(x)
 
 
@@ -138,3 +138,9 @@ def test_random_calls_against_guard_pages(first):
     import fuzz
 
     assert not fuzz.main(30, first)
+
+
+def test_keys_far_below_a_sink_still_count():
+    x = torch.ones(1, 1, 1)
+    out = headwise.attention(0 * x, x, x, sinks=[60.0])
+    assert out.item() == pytest.approx(np.exp(-60), rel=1e-5, abs=0)

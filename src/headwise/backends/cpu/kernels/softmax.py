@@ -47,7 +47,9 @@ def finalize_softmax(params: Params, work: Workspace, tile: Tile, with_sinks: bo
         sink = work.temp[0]
         tile.row_max[0] = maximum(sink, row_max)
         shift = safe_max(tile.row_max[0])
-        share = exp(row_max - shift)
+        # `exp` flushes at 2**-64, but far below a sink this one factor is the whole output.
+        share, root = exp(row_max - shift), exp((row_max - shift) * 0.5)
+        share = where(share == 0, root * root, share)
         tile.row_sum[0] = row_sum = fma(row_sum, share, exp(sink - shift))
     work.rescale[0] = where(seen, share / row_sum, 0)
 
