@@ -5,6 +5,8 @@ import pytest
 import torch
 from backends.cpu.probe import BFLOAT16_MODES
 from cases import Case, cases, check_backward, check_forward
+from functions.derivative_checks import check, tangents, values_and_gradients
+from functions.random_functions import random_score_mod
 from hypothesis import given, settings
 
 import headwise
@@ -60,6 +62,14 @@ def test_forward_and_backward(paired, case):
 @given(cases(dtypes=(BF16,), query_lengths=(1, 1, 2, 3, 4, 7), lengths=(1, 5, 32, 33, 100, 1930)))
 def test_forward_with_few_queries(paired, case):
     check_forward(case)
+
+
+def test_a_score_mod_a_custom_mask_and_forward_mode(paired):
+    q, k, v = normal(3, 2, 4, 131, 8)
+    mask = masks.custom(lambda b, h, i, j: (i - j) // 35 % 2 == b)
+    case = Case(q[:, :, :70], k[:, :2], v[:, :2], {"mask": mask})
+    check(values_and_gradients, case, random_score_mod(1))
+    check(tangents, case, random_score_mod(1))
 
 
 @pytest.mark.parametrize(("heads", "n_q"), [(1, 1), (3, 1), (1, 21)])

@@ -126,7 +126,8 @@ def vectors(x: torch.Tensor, problem: Problem) -> Vectors:
 
 def _strides(x: torch.Tensor, problem: Problem) -> tuple[tuple[int, ...], list[int]]:
     """Those of the leading axes, and of the last three. Innermost first; 0 where broadcast."""
-    checked_address(x)
+    if not x.is_meta:  # a dry run, which launches nothing
+        checked_address(x)
     steps = [step if size > 1 else 0 for size, step in zip(x.shape, x.stride(), strict=True)]
     steps = steps[::-1] + [0] * (3 + max(1, len(problem.sizes.lead)) - len(steps))
     return tuple(steps[3:]), steps[:3]
