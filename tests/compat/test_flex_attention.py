@@ -3,7 +3,6 @@ import inspect
 import pytest
 import torch
 from torch.nn.attention import flex_attention as original
-from torch.nn.attention import varlen
 from torch.testing import assert_close
 
 import headwise
@@ -33,14 +32,15 @@ def inputs(n_q=150, n_k=200):
 
 
 @pytest.mark.parametrize(
-    "pair",
+    ("function", "module"),
     [
-        (ours.flex_attention, original.flex_attention),
-        (ours.create_block_mask, original.create_block_mask),
-        (varlen_attn, varlen.varlen_attn),
+        (ours.flex_attention, "flex_attention"),
+        (ours.create_block_mask, "flex_attention"),
+        (varlen_attn, "varlen"),  # not in torch 2.9
     ],
 )
-def test_signatures_are_the_originals(pair):
+def test_signatures_are_the_originals(function, module):
+    pair = function, getattr(pytest.importorskip(f"torch.nn.attention.{module}"), function.__name__)
     mine, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
         for f in pair
@@ -122,6 +122,7 @@ def test_mismatches_are_named():
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (2, 1)])
 @pytest.mark.parametrize("layout", ["packed", "partly used", "paged"])
 def test_varlen_attn(window, layout):
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
     q, k, v = torch.randn(7, 4, 8), torch.randn(16, 2, 8), torch.randn(16, 2, 8)
     cu_q, cu_k = torch.tensor([0, 3, 7]), torch.tensor([0, 8, 16])
     used = torch.tensor([8, 8] if layout == "packed" else [5, 6])
