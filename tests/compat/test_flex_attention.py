@@ -31,12 +31,13 @@ def inputs(n_q=150, n_k=200):
     return torch.randn(2, 4, n_q, 16), torch.randn(2, 2, n_k, 16), torch.randn(2, 2, n_k, 16)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="ours are those of torch 2.13")
 @pytest.mark.parametrize(
     ("function", "module"),
     [
         (ours.flex_attention, "flex_attention"),
         (ours.create_block_mask, "flex_attention"),
-        (varlen_attn, "varlen"),  # not in torch 2.9
+        (varlen_attn, "varlen"),
     ],
 )
 def test_signatures_are_the_originals(function, module):
