@@ -23,9 +23,8 @@ from headwise.functional import attention
 # memory, where it would map new pages for larger arrays at each call.
 _GROUP_BYTES = 24 * 2**20
 _OPTIONS = frozenset(Options._fields)
-_MIN_SKIPPING_WORK = (
-    2**24
-)  # multiply-adds; with less, finding the hidden keys costs more than it saves
+# In multiply-adds. With less, finding the hidden keys costs more than it saves.
+_MIN_SKIPPING_WORK = 2**24
 
 
 def accepts(
@@ -39,10 +38,8 @@ def accepts(
     The caller has checked that torch is not tracing. Wrong input is declined too, so that
     the ordinary path raises its usual errors.
     """
-    dtype, parts = (
-        inputs[0].dtype,
-        [x for i, x in enumerate(inputs) if not i or x is not inputs[i - 1]],
-    )
+    dtype = inputs[0].dtype
+    parts = [x for i, x in enumerate(inputs) if not i or x is not inputs[i - 1]]
     if options.get("backend", "auto") not in ("auto", "cpu"):
         return False
     for weight, bias, _, first in linears:
@@ -154,11 +151,8 @@ def _are_plain(parts: Sequence[Array], dtype: Any) -> bool:
     torch = sys.modules["torch"]
     if torch.is_autocast_enabled("cpu") or torch._C._is_torch_function_mode_enabled():
         return False
-    plain, strided, grad_mode = (
-        (torch.Tensor, torch.nn.Parameter),
-        torch.strided,
-        torch.is_grad_enabled(),
-    )
+    plain = torch.Tensor, torch.nn.Parameter
+    strided, grad_mode = torch.strided, torch.is_grad_enabled()
     for x in parts:
         if type(x) not in plain or x.dtype is not dtype or not x.is_cpu or x.layout is not strided:
             return False

@@ -77,7 +77,7 @@ def draw_seed() -> Tensor:
 
 def is_tracked(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     """Whether torch must see the call. If not, it goes straight to the kernel, which is cheaper."""
-    inputs = q, k, v, options.bias, options.sinks, *eager.captured(options)
+    inputs = _differentiable(q, k, v, options)
     return ops.are_needed(*inputs) or tracing.needs_grad(*inputs)
 
 
@@ -91,7 +91,7 @@ def attention(
         options = Options._make(map(arrays.snapshot, options))
         if isinstance(mask, Mask):
             options = options._replace(mask=mask._snapshot())
-    if not ops.are_needed(q, k, v, options.bias, options.sinks, *eager.captured(options)):
+    if not ops.are_needed(*_differentiable(q, k, v, options)):
         out, lse = eager.attention(q, k, v, options, backend)
     elif not tracing.is_transforming():
         out, lse, _ = ops.forward_op(*schema.flatten(q, k, v, options, backend))
@@ -101,6 +101,10 @@ def attention(
             from headwise.autograd.opaque import apply
         out, lse, _ = apply(*schema.spread(schema.flatten(q, k, v, options, backend)))
     return out.to(q.dtype), lse
+
+
+def _differentiable(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Any, ...]:
+    return q, k, v, options.bias, options.sinks, *eager.captured(options)
 
 
 def _as_recorded(name: str, x: Any) -> Any:
