@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from headwise import nn as nn
     from headwise.cache import KVCache as KVCache
     from headwise.compat.acceleration import accelerate as accelerate
+    from headwise.compat.acceleration import restore as restore
+    from headwise.compat.installation import install as install
+    from headwise.heads.attribution import attribute as attribute
     from headwise.heads.interventions import ablate as ablate
+    from headwise.heads.interventions import edit as edit
     from headwise.heads.survey import survey as survey
     from headwise.tutorial.explain import explain as explain
     from headwise.tutorial.grader.grading import check as check
@@ -44,9 +48,15 @@ _LAZY_NAMES = {
     "KVCache": "cache",
     "ablate": "heads.interventions",
     "accelerate": "compat.acceleration",
+    "attribute": "heads.attribution",
     "check": "tutorial.grader.grading",
+    "edit": "heads.interventions",
     "explain": "tutorial.explain",
+    "install": "compat.installation",
+    "load_ipython_extension": "compat.installation",
+    "restore": "compat.acceleration",
     "survey": "heads.survey",
+    "unload_ipython_extension": "compat.installation",
 }
 
 
