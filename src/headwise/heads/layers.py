@@ -1,7 +1,7 @@
 """What a survey learned of one layer, and the collection of those layers."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -96,3 +96,10 @@ class Layers:
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self._layers))
+
+
+class Effects(NamedTuple):
+    """How much each head changes a metric, as the command line measured it."""
+
+    values: dict[int, np.ndarray]  # (heads,) by layer index, over all of a module's calls together
+    description: str  # one sentence: what was measured, and what the sign means

@@ -15,7 +15,7 @@ with needs_extra("models"):
 
 from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.heads import explorer_data
-from headwise.heads.layers import Layer, Layers
+from headwise.heads.layers import Effects, Layer, Layers
 from headwise.heads.model_inputs import Sources
 from headwise.heads.recorder import LayerCall, find_layer, record_pass
 from headwise.viewer import explorer, page
@@ -31,6 +31,8 @@ class Survey:
         output: The model's own output.
         layers: The layers, by index or by name.
     """
+
+    _effects: Effects | None = None  # set by the command line, for the explorer
 
     def __init__(self, output: Any, layers: Layers, sources: Sources) -> None:
         self.output, self.layers, self._sources = output, layers, sources
