@@ -17,8 +17,13 @@ _ZOOM_CELLS = 256  # along each side of a zoomed map
 _ZOOM_BATCH = 2**22  # how many weights are held at a time
 
 
-def gather(layers: Layers, sources: Sources, entry: int, size: int) -> dict[str, Any]:
-    """The data of a page of at most about `size` bytes, for one batch entry."""
+def gather(
+    layers: Layers, sources: Sources, entry: int, size: int, effects: Any = None
+) -> dict[str, Any]:
+    """The data of a page of at most about `size` bytes, for one batch entry.
+
+    `effects` has a `description`, and `values`: for each layer's index, a number for each head.
+    """
     if not len(layers):
         raise ValueError("this survey has no layers to show; leave layers= out")
     calls = [layer._kept.entry(entry) for layer in layers]
@@ -30,7 +35,7 @@ def gather(layers: Layers, sources: Sources, entry: int, size: int) -> dict[str,
             sequences[key] = {"side": side, **sources.describe(layer.name, side, real, entry)}
         return list(sequences).index(key)
 
-    described = []
+    described, measured = [], effects.values if effects else {}
     for layer in layers:
         query_side, key_side = sources.sides(layer.name, layer.kind)
         described.append(
@@ -41,6 +46,7 @@ def gather(layers: Layers, sources: Sources, entry: int, size: int) -> dict[str,
                 "heads": layer.heads,
                 "scores": {name: plain_numbers(x.numpy()) for name, x in layer.scores.items()},
                 "labels": layer.labels,
+                "effects": plain_numbers(measured.get(layer.index, [None] * layer.heads)),
                 "queries": sequence(layer, query_side, layer._real_queries),
                 "keys": sequence(layer, key_side, layer._real_keys),
             }
@@ -49,6 +55,7 @@ def gather(layers: Layers, sources: Sources, entry: int, size: int) -> dict[str,
         "model": sources.model_name,
         "entry": entry,
         "batch": min(layer._kept.shape[0] for layer in layers),
+        "effect": effects.description if effects else None,
         "thresholds": scores.THRESHOLDS,
         "sequences": list(sequences.values()),
         "layers": described,

@@ -33,9 +33,11 @@ class Plan(NamedTuple):
     top_k: int = 0
 
 
-def render(data: dict[str, Any], live: bool = False) -> str:
+def render(data: dict[str, Any], live: str = "") -> str:
+    """`live` names the run of the server that sends the page. A saved page has none."""
     title = f"Heads of {data['model']}"
-    return page.render(title, _PARTS, {**data, "live": live, "topSteps": _TOP_STEPS}, live=live)
+    data = {**data, "live": live, "topSteps": _TOP_STEPS}
+    return page.render(title, _PARTS, data, live=bool(live))
 
 
 def plan(shapes: list[tuple[int, ...]], size: int) -> list[Plan]:
