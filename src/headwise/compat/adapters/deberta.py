@@ -1,0 +1,60 @@
+"""The first DeBERTa: one projection for q, k and v, and an embedding for each distance."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.models.deberta import modeling_deberta as original
+
+from headwise.compat.adapters import disentangled
+from headwise.compat.adapters.attention import Padding, attend, distances
+from headwise.compat.adapters.disentangled import Buckets
+from headwise.layer import split_heads
+
+
+class DisentangledSelfAttention(original.DisentangledSelfAttention):
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | Padding,
+        output_attentions: bool = False,
+        query_states: Tensor | None = None,
+        relative_pos: Tensor | Buckets | None = None,
+        rel_embeddings: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        heads = self.num_attention_heads
+        q, k, v = split_heads(self.in_proj(hidden_states), heads).chunk(3, -1)
+        if query_states is not None:
+            q = split_heads(self.in_proj(query_states), heads).chunk(3, -1)[0]
+        q, v = q + self.q_bias.view(heads, 1, -1), v + self.v_bias.view(heads, 1, -1)
+        scale, term = (self.attention_head_size * (1 + len(self.pos_att_type))) ** -0.5, None
+        if self.relative_attention and rel_embeddings is not None and relative_pos is not None:
+            middle = span = self.max_relative_positions
+            if isinstance(relative_pos, Tensor):  # the model clamps these to the text's length too
+                span = min(max(q.shape[2], k.shape[2]), span)
+            embeddings = self.pos_dropout(rel_embeddings)[middle - span : middle + span]
+            key_of = self.pos_proj if "c2p" in self.pos_att_type else None
+            query_of = self.pos_q_proj if "p2c" in self.pos_att_type else None
+            term = disentangled.tables(q, k, scale, embeddings, relative_pos, key_of, query_of)
+        visible = disentangled.visible_pairs(attention_mask)
+        return attend(self, (q, k, v), scale, term, visible, output_attentions)
+
+
+class DebertaEncoder(original.DebertaEncoder):
+    def get_attention_mask(self, attention_mask: Tensor) -> Any:
+        if attention_mask.ndim == 2 and disentangled.is_converted(self, ATTENTION):
+            return Padding(attention_mask.bool(), hides_queries=True)
+        return super().get_attention_mask(attention_mask)
+
+    def get_rel_pos(
+        self, hidden_states: Tensor, query_states: Tensor | None = None, relative_pos: Any = None
+    ) -> Any:
+        if not self.relative_attention or relative_pos is not None:
+            return relative_pos
+        if not disentangled.is_converted(self, ATTENTION):
+            return super().get_rel_pos(hidden_states, query_states)
+        queries = hidden_states if query_states is None else query_states
+        return Buckets(distances(queries.shape[-2], hidden_states.shape[-2], queries.device))
+
+
+ATTENTION = DisentangledSelfAttention
+ADAPTERS = {original.DisentangledSelfAttention: ATTENTION, original.DebertaEncoder: DebertaEncoder}

@@ -1,0 +1,104 @@
+"""Disentangled attention, which the versions of DeBERTa share.
+
+With P the embedding of the distance i - j, query i and key j score
+
+    q[i]·k[j]  +  q[i]·key_of(P)  +  k[j]·query_of(P)
+                  c2p                p2c
+
+There is a fixed number of embeddings, so each term is a table of tokens x embeddings.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headwise.compat.adapters.attention import Padding, pair_distances
+from headwise.core import tracing
+from headwise.layer import split_heads
+
+Projection = Callable[[Tensor], Tensor]
+
+
+class Buckets(NamedTuple):
+    """Travels from an encoder to its layers in place of the n x n relative positions."""
+
+    by_distance: Tensor  # in the order of `distances`
+
+
+class Tables(NamedTuple):
+    c2p: Tensor | None  # (batch, heads, n_q, embeddings), scaled
+    p2c: Tensor | None  # (batch, heads, n_k, embeddings), scaled
+    columns: Tensor  # by distance; or by pair, (2, batch, heads, n_q, n_k), for c2p and p2c
+
+    def score_mod(self, score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        if self.columns.ndim == 1:
+            c2p_column = p2c_column = self.columns[q_idx - kv_idx]
+        else:
+            c2p_column, p2c_column = [x[b, h, q_idx, kv_idx] for x in self.columns.unbind()]
+        if self.c2p is not None:
+            score = score + self.c2p[b, h, q_idx, c2p_column]
+        if self.p2c is not None:
+            score = score + self.p2c[b, h, kv_idx, p2c_column]
+        return score
+
+    def dense(self, n_q: int, n_k: int) -> Tensor:
+        if self.columns.ndim == 1:
+            c2p_columns = p2c_columns = self.columns[pair_distances(n_q, n_k, self.columns.device)]
+        else:
+            c2p_columns, p2c_columns = self.columns.unbind()
+        terms = []
+        if self.c2p is not None:
+            terms.append(_gather(self.c2p, c2p_columns))
+        if self.p2c is not None:
+            terms.append(_gather(self.p2c, p2c_columns.mT).mT)
+        return sum(terms[1:], terms[0])
+
+
+def tables(
+    q: Tensor,
+    k: Tensor,
+    scale: float,
+    embeddings: Tensor,
+    positions: Buckets | Tensor,
+    key_of: Projection | None,
+    query_of: Projection | None,
+) -> Tables | None:
+    """`embeddings` has position 0 in its middle. A term without a projection is left out."""
+    if key_of is None and query_of is None:
+        return None
+    span = embeddings.shape[0] // 2
+    if isinstance(positions, Buckets):
+        columns = (positions.by_distance + span).clamp(0, 2 * span - 1)
+        if tracing.can_read(columns) and len(columns):  # a short text reaches few embeddings
+            first, last = map(int, columns.aminmax())
+            embeddings, columns = embeddings[first : last + 1], columns - first
+    else:
+        if positions.ndim not in (2, 3, 4):
+            raise ValueError(f"relative_pos must have 2, 3 or 4 axes, not {positions.ndim}")
+        pairs = positions.to(q.device, torch.long)
+        pairs = pairs[:, None] if pairs.ndim == 3 else pairs[(None,) * (4 - pairs.ndim)]
+        both = torch.stack([pairs, pairs if query_of is None else -pairs.mT])
+        columns = (both + span).clamp(0, 2 * span - 1).expand(2, *q.shape[:3], k.shape[2])
+
+    def table(tokens: Tensor, projection: Projection | None) -> Tensor | None:
+        if projection is None:
+            return None
+        return tokens @ split_heads(projection(embeddings[None]) * scale, tokens.shape[1]).mT
+
+    return Tables(table(q, key_of), table(k, query_of), columns)
+
+
+def visible_pairs(attention_mask: Tensor | Padding) -> Tensor | Padding:
+    return attention_mask.bool() if isinstance(attention_mask, Tensor) else attention_mask
+
+
+def is_converted(encoder: Any, attention: type) -> bool:
+    """Whether every layer takes `Padding` and `Buckets`."""
+    blocks = [getattr(layer, "attention", None) for layer in encoder.layer]
+    return all(isinstance(getattr(x, "self", None), attention) for x in blocks)
+
+
+def _gather(table: Tensor, columns: Tensor) -> Tensor:
+    return table.gather(-1, columns.expand(*table.shape[:3], columns.shape[-1]))
