@@ -73,25 +73,25 @@ def test_a_subclass_without_a_source_file():
 
 
 def test_a_model_with_its_own_attention_is_refused_by_name():
-    model = tiny("mpnet")
+    model = tiny("convbert")
     before = state(model)
-    with pytest.raises(ValueError, match="MPNetModel computes its attention itself"):
+    with pytest.raises(ValueError, match="ConvBertModel computes its attention itself"):
         headwise.accelerate(model)
     assert state(model) == before
-    with pytest.raises(ValueError, match="MPNetModel computes its attention itself"):
-        tiny("mpnet", "headwise")
+    with pytest.raises(ValueError, match="ConvBertModel computes its attention itself"):
+        tiny("convbert", "headwise")
 
 
 def test_it_keeps_its_padding_even_if_the_name_is_forced_on_it():
-    model = tiny("mpnet")
+    model = tiny("convbert")
     expected = model(**text())[0]
     model.config._attn_implementation = "headwise"
     assert_near(model(**text())[0], expected)
 
 
 def test_a_part_that_is_left_is_named():
-    model = nn.ModuleList([tiny("mpnet"), tiny("bert")])
-    with pytest.warns(UserWarning, match="left MPNetModel"):
+    model = nn.ModuleList([tiny("convbert"), tiny("bert")])
+    with pytest.warns(UserWarning, match="left ConvBertModel"):
         headwise.accelerate(model)
     assert [part.config._attn_implementation for part in model] == ["eager", "headwise"]
 

@@ -5,6 +5,7 @@ the kernel. If it only needs a gradient, `eager` wraps the kernel. Whatever trac
 the call gets the custom ops of `ops`.
 """
 
+import sys
 from typing import Any
 
 from headwise.core.errors import needs_extra
@@ -21,7 +22,15 @@ from headwise.core.expression import binding
 from headwise.core.mask import Mask
 from headwise.core.options import SCORE_OPTIONS, Options
 
-__all__ = ["attention", "draw_seed", "is_direct", "is_tracked", "prepare", "readable"]
+__all__ = [
+    "attention",
+    "draw_seed",
+    "is_direct",
+    "is_exporting_onnx",
+    "is_tracked",
+    "prepare",
+    "readable",
+]
 
 _WITHOUT_GRADIENT = [name for name, option in SCORE_OPTIONS.items() if not option.has_gradient]
 _NO_TENSORS = (float, Mask, int)
@@ -73,6 +82,11 @@ def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor
 def draw_seed() -> Tensor:
     """Dropout's seed, from the CPU's generator on any device, so reading it waits for nothing."""
     return torch.randint(2**63 - 1, (), device="cpu")
+
+
+def is_exporting_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")  # slow to import
+    return onnx is not None and tracing.is_tracing() and onnx.is_in_onnx_export()
 
 
 def is_tracked(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:

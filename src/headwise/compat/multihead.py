@@ -17,7 +17,8 @@ with needs_extra("torch"):
     import torch
     from torch import Tensor, nn
     from torch.nn import functional as F
-    from torch.nn.utils import parametrize
+
+from headwise.compat.subclassing import class_of, set_class
 
 __all__ = ["MultiheadAttention"]
 
@@ -47,6 +48,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         sizes = embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim
         super().__init__(*sizes, batch_first, device, dtype)
         self.register_forward_pre_hook(_bar_fast_path)
+        self._built_as_drop_in = True  # so `swap_out` leaves it
 
     def forward(
         self,
@@ -145,10 +147,36 @@ def swap_in(model: nn.Module) -> list[Callable[[], None]]:
             encoder.use_nested_tensor = False
         original, hook = type(module), None
         if not isinstance(module, MultiheadAttention):
-            module.__class__ = _converted_class(module)
+            set_class(module, _mixed_in(class_of(module)))
             hook = module.register_forward_pre_hook(_bar_fast_path)
         undos.append(partial(_undo, module, original, hook, nesting))
     return undos
+
+
+def swap_out(model: nn.Module) -> None:
+    """Undo `swap_in` from what the model holds, since a copy of it has no undos."""
+    restored = set()
+    for module in model.modules():
+        kind = class_of(module)
+        original = nn.MultiheadAttention if kind is MultiheadAttention else kind.__bases__[0]
+        converted = kind is MultiheadAttention or kind.__bases__[1:] == (MultiheadAttention,)
+        if converted and "_built_as_drop_in" not in vars(module):
+            set_class(module, original)
+            restored.add(module)
+            for key, hook in list(module._forward_pre_hooks.items()):
+                if hook is _bar_fast_path:
+                    del module._forward_pre_hooks[key]
+    for encoder in model.modules():
+        if isinstance(encoder, nn.TransformerEncoder) and restored.intersection(encoder.modules()):
+            encoder.use_nested_tensor = _would_nest(encoder)
+
+
+def _would_nest(encoder: nn.TransformerEncoder) -> bool:
+    """What its constructor decided."""
+    with warnings.catch_warnings(action="ignore"):
+        wanted = getattr(encoder, "enable_nested_tensor", False)
+        layer: Any = encoder.layers[0]
+        return nn.TransformerEncoder(layer, 0, enable_nested_tensor=wanted).use_nested_tensor
 
 
 def _bar_fast_path(module: nn.Module, inputs: Any) -> None:
@@ -165,13 +193,6 @@ def _undo(module: nn.Module, original: type, hook: Any, nesting: list[Any]) -> N
         hook.remove()
     for encoder in nesting:
         encoder.use_nested_tensor = True
-
-
-def _converted_class(module: nn.Module) -> type:
-    own: type = type(module)
-    if parametrize.is_parametrized(module):  # torch's generated class has to stay outermost
-        return type(own.__name__, (_mixed_in(own.__bases__[0]),), dict(vars(own)))
-    return _mixed_in(own)
 
 
 @cache

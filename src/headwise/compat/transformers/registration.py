@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import (
@@ -18,6 +18,13 @@ from headwise.compat.transformers.forward import attention_forward
 from headwise.compat.transformers.lazy_mask import make_mask
 
 NAME = "headwise"
+_SELECTION = "_headwise_selection"
+
+
+class Selection(NamedTuple):
+    """Kept on a module whose config names the backend. Unpickling it registers that name."""
+
+    previous: str | None
 
 
 def register() -> None:
@@ -62,10 +69,7 @@ def bypasses_interface(module: nn.Module) -> bool:
 
 
 def bypass_message(name: str) -> str:
-    return (
-        f"{name} computes its attention itself, without transformers' attention interface, "
-        "so headwise cannot run it"
-    )
+    return f"{name} computes its attention itself, without transformers' attention interface"
 
 
 def select(model: nn.Module) -> Callable[[], None]:
@@ -73,18 +77,45 @@ def select(model: nn.Module) -> Callable[[], None]:
 
     `set_attn_implementation` would skip a user's subclass, and reach parts that cannot follow.
     """
-    before: dict[int, tuple[Any, Any]] = {}
-    for module in model.modules():
-        config = vars(module).get("config")
-        if isinstance(config, PreTrainedConfig) and holds_attention(module):
-            before.setdefault(id(config), (config, config._attn_implementation_internal))
-            config._attn_implementation_internal = NAME
+    before = [
+        (module, config._attn_implementation_internal, vars(module).get(_SELECTION))
+        for module, config in _with_configs(model)
+        if holds_attention(module)
+    ]
+    for module, implementation, selection in before:
+        if implementation == NAME:
+            _choose(module, NAME, selection or Selection(None))
+        else:
+            _choose(module, NAME, Selection(implementation))
 
     def undo() -> None:
-        for config, implementation in before.values():
-            config._attn_implementation_internal = implementation
+        for state in before:
+            _choose(*state)
 
     return undo
+
+
+def deselect(model: nn.Module) -> None:
+    """Give each config its earlier backend, or its model's default if it had none."""
+    for module, config in _with_configs(model):
+        selection = vars(module).pop(_SELECTION, None)
+        if config._attn_implementation_internal == NAME:
+            previous = selection and selection.previous
+            if previous is None and isinstance(module, PreTrainedModel):
+                previous = module.get_correct_attn_implementation(None)
+            config._attn_implementation_internal = previous
+
+
+def _with_configs(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+    pairs = [(module, vars(module).get("config")) for module in model.modules()]
+    return [(module, config) for module, config in pairs if isinstance(config, PreTrainedConfig)]
+
+
+def _choose(module: nn.Module, implementation: str | None, selection: Selection | None) -> None:
+    vars(module)["config"]._attn_implementation_internal = implementation
+    vars(module).pop(_SELECTION, None)
+    if selection is not None:
+        vars(module)[_SELECTION] = selection
 
 
 def holds_attention(module: nn.Module) -> bool:
@@ -97,9 +128,12 @@ def _refusing_bypass(check: Callable[..., str]) -> Callable[..., str]:
         implementation = check(model, *args, **kwargs)
         if implementation == NAME and bypasses_interface(model):
             raise ValueError(
-                f"{bypass_message(type(model).__name__)}. Load it without attn_implementation; "
-                "if it is one part of a larger model, headwise.accelerate converts the others"
+                f"{bypass_message(type(model).__name__)}. Load it without attn_implementation "
+                "and call headwise.accelerate, which has adapters for MPNet and DeBERTa, and "
+                "converts the other parts of a larger model"
             )
+        if implementation == NAME:
+            vars(model).setdefault(_SELECTION, Selection(None))
         return implementation
 
     return checked
