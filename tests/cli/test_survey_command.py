@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from heads import tiny
 from PIL import Image
 from typer.testing import CliRunner
@@ -22,10 +23,16 @@ STORY = "Ships come in. Ships go out!\n\nThe tide waits"
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    for kind in "gpt2", "bert", "t5", "vit", "roberta", "whisper":
+    for kind in "gpt2", "bert", "t5", "roberta", "whisper":
         tiny.build(kind).save_pretrained(root / kind)
-        if kind != "vit":
-            tiny.tokenizer(specials=kind != "gpt2").save_pretrained(root / kind)
+        tiny.tokenizer(specials=kind != "gpt2").save_pretrained(root / kind)
+    for kind in "bert", "bart":
+        config = tiny.build(kind).config
+        config.id2label = dict(enumerate(["Calm", "storm, gale", "Fog"]))
+        classifier = transformers.AutoModelForSequenceClassification.from_config(config)
+        classifier.save_pretrained(root / f"{kind}-classifier")
+        tiny.tokenizer(specials=True).save_pretrained(root / f"{kind}-classifier")
+    transformers.ViTForImageClassification(tiny.build("vit").config).save_pretrained(root / "vit")
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
     (root / "vit/preprocessor_config.json").write_text(json.dumps(processor))
     return root
@@ -98,6 +105,66 @@ def test_other_kinds_of_language_model_have_a_loss_too(run, arguments):
     found = report(run(*arguments, "--ablate", "--json"))
     assert found["loss"] > 0
     assert found["heads"][0]["loss_change"] > found["heads"][-1]["loss_change"]
+
+
+def token(letter):
+    return tiny.tokenizer().convert_tokens_to_ids(letter)
+
+
+@pytest.mark.parametrize(
+    ("kind", "texts", "words", "method", "logits", "pair"),
+    [
+        ("gpt2", ("a b a", "a c a"), "bc", "patch", lambda x: x[0, -1], map(token, "bc")),
+        ("gpt2", ("a b a",), "b", "gradient", lambda x: x[0, -1], [token("b")]),
+        ("bert", ("ab[MASK]a", "ac[MASK]a"), "b", "gradient", lambda x: x[0, 3], [token("b")]),
+        ("t5", ("a b a", "a c a"), "b", "gradient", lambda x: x[0, -1], [token("b")]),
+        ("bert-classifier", ("ab", "ac"), ("GALE", "2"), "patch", lambda x: x[0], [1, 2]),
+        ("bart-classifier", ("ab", "ac"), ("calm",), "gradient", lambda x: x[0], [0]),
+    ],
+)
+def test_heads_are_ranked_by_their_effect_on_a_target(
+    run, saved, kind, texts, words, method, logits, pair
+):
+    flags = [*zip(["--contrast"], texts[1:], strict=False)]
+    flags += zip(["--target", "--versus"], words, strict=False)
+    found = report(run(kind, texts[0], *sum(flags, ()), "--method", method, "--json"))
+    model, (first, *other) = pretrained.load_model(str(saved / kind)), pair
+
+    def metric(output):
+        x = logits(output.logits)
+        return x[first] - x[other[0]] if other else x.log_softmax(0)[first]
+
+    start = {"decoder_input_ids": torch.tensor([[0]])} if kind == "t5" else {}
+    encode = tiny.tokenizer(specials=kind != "gpt2")
+    inputs = [{"input_ids": encode(x, return_tensors="pt").input_ids, **start} for x in texts]
+    expected = headwise.attribute(model, metric, *inputs, method=method)
+    effects = [head["effect"] for head in found["heads"]]
+    assert effects == sorted(effects, key=abs, reverse=True) and effects[0]
+    wanted = [expected[head["layer"]][head["head"]].item() for head in found["heads"]]
+    assert effects == pytest.approx(wanted, abs=1e-5)
+    assert found["metric"]["value"] == pytest.approx(metric(model(**inputs[0])).item(), abs=1e-5)
+
+
+def test_effects_reach_the_table_the_csv_and_the_explorer(run):
+    Path("text").write_text("a b a")
+    Path("other").write_bytes("a c a".encode("utf-8-sig"))
+    flags = "--file", "text", "--contrast", "other", "--target", "b", "--layers", "1"
+    lines = run("gpt2", *flags, "--csv", "out.csv", "--html", "page.html").stdout.splitlines()
+    first = next(csv.DictReader(Path("out.csv").read_text().splitlines()))
+    assert lines[2].split()[:2] == ["head", "effect"]
+    assert lines[3].split()[:2] == [f"1.{first['head']}", f"{float(first['effect']):+.3f}"]
+    for shown in " ".join(lines), Path("page.html").read_text():
+        assert "first-order change in the log-probability of" in shown
+
+
+def test_an_image_has_another_image_as_its_contrast(run):
+    for colour in "red", "blue":
+        Image.new("RGB", (8, 8), colour).save(f"{colour}.png")
+    found = report(
+        run("vit", "--image", "red.png", "--contrast", "blue.png", "--target", "1", "--json")
+    )
+    assert found["metric"]["target"] == "LABEL_1"
+    assert found["metric"]["value"] != found["metric"]["on_contrast"]
 
 
 @torch.no_grad()
@@ -188,6 +255,19 @@ def test_an_image_of_any_mode_and_size(run):
         (["whisper"], "input_features="),
         (["bert", "a", "--answer", "b"], "generates text"),
         (["roberta", "some text", "--ablate"], "no language-model head"),
+        (["gpt2", "a", "--contrast", "b"], "--contrast requires --target"),
+        (["gpt2", "--target", "b"], "--target requires a text"),
+        (["gpt2", "a", "--target", ""], "--target is empty"),
+        (["gpt2", "a", "--target", "b", "--ablate"], "cannot be combined"),
+        (["gpt2", "a", "--target", "b", "--method", "exact"], "gradient or patch"),
+        (["gpt2", "a", "--target", "bc"], "not one token for this model, but ' ', 'b', 'c'"),
+        (["gpt2", "a", "--target", "b", "--versus", "b"], "both 'b'"),
+        (["gpt2", "ab", "--target", "b", "--contrast", "abc"], "2 tokens and the contrast has 3"),
+        (["gpt2", "ab", "--target", "b", "--contrast", "ab"], "the same tokens"),
+        (["bert", "ab", "--target", "b"], "needs one [MASK]"),
+        (["bert", "a[MASK]", "--target", "b", "--contrast", "[MASK]a"], "where the text does"),
+        (["bert-classifier", "a", "--target", "rain"], "no label 'rain'; it has 'Calm'"),
+        (["roberta", "a", "--target", "b"], "RobertaModel is neither"),
         ([".", "a"], "no config.json"),
     ],
 )

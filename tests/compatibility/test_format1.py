@@ -36,6 +36,9 @@ def test_exported_names():
 
 def test_signatures_only_gain_optional_parameters():
     current = interface.signatures(examples.make())
+    for name, pinned in PINNED["signatures"].items():  # a required one may become optional
+        bare = [" ".join(parameter.split()[:2]) for parameter in current[name]]
+        current[name] = [x if x in pinned else y for x, y in zip(bare, current[name], strict=True)]
     assert missing(PINNED["signatures"], current) == {}
     for name, pinned in PINNED["signatures"].items():
         positional = [parameter for parameter in pinned if "POSITIONAL" in parameter]

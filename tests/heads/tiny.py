@@ -1,6 +1,8 @@
 """Small seeded models of each kind, with inputs, for the survey's tests."""
 
 import string
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import tokenizers
 import torch
@@ -17,6 +19,7 @@ TWO_SIDED = {
 }
 NO_SPECIALS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
 
+FAMILIES = "gpt2", "bert", "llama", "t5", "vit"
 MODELS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**TEXT, **NO_SPECIALS, n_positions=600)),
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, num_key_value_heads=2)),
@@ -67,6 +70,33 @@ def build(kind):
         if isinstance(module, hf.PreTrainedModel):
             module.set_attn_implementation("eager")
     return model
+
+
+def projections(model):
+    """The module after each attention module that takes its merged heads, in the model's order."""
+    ends = "attn.c_proj", "o_proj", "attention.output.dense", "Attention.o", "out_proj"
+    return [module for name, module in model.named_modules() if name.endswith(ends)]
+
+
+@contextmanager
+def hooked(model, fn):
+    """`headwise.edit` by hand, on the model's own attention: fn(index, z) at each projection."""
+
+    def before(index, _, args):
+        z = args[0].unflatten(-1, (4, -1)).transpose(1, 2)
+        new = fn(index, z)
+        return (z if new is None else new).transpose(1, 2).flatten(2)
+
+    with ExitStack() as stack:
+        for index, module in enumerate(projections(model)):
+            stack.enter_context(module.register_forward_pre_hook(partial(before, index)))
+        yield
+
+
+def real_rows(given):
+    """Which rows of the model's output are no padding."""
+    mask = given.get("decoder_attention_mask", given.get("attention_mask"))
+    return slice(None) if mask is None else mask.bool()
 
 
 def ids(*shape, seed=0):

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import MofNCompleteColumn, Progress
 
 import headwise
 from headwise.cli import console, survey_tables
@@ -34,6 +33,21 @@ def survey(
     mode: Annotated[
         str | None, option("zero|mean", "The kind of ablation. By default, zero.")
     ] = None,
+    target: Annotated[
+        str | None, option("WORD", "Rank heads by their effect on this token or label.")
+    ] = None,
+    versus: Annotated[
+        str | None, option("WORD", "Measure the target's logit against this one's.")
+    ] = None,
+    contrast: Annotated[
+        str | None,
+        option(
+            "TEXT", "Patch heads from this text, not with zeros. A path with --file or --image."
+        ),
+    ] = None,
+    method: Annotated[
+        str | None, option("gradient|patch", "First-order, the default; or exact, one pass a head.")
+    ] = None,
     sort: Annotated[str | None, option("SCORE", "Sort by a score, such as induction.")] = None,
     top: Annotated[int | None, option("N", "List only the first N rows.", min=1)] = None,
     as_json: Annotated[bool, flag("--json", "Print JSON instead of the table.")] = False,
@@ -56,14 +70,24 @@ def survey(
         raise ValueError("--mode requires --ablate")
     if port is not None and not serve:
         raise ValueError("--port requires --serve")
-    order = _order(sort, ablate)
-    _check_outputs([path for path in (csv, html) if path], file or image)
+    words = _target_words(target, versus, contrast, method)
+    if words and (ablate or answer is not None):
+        raise ValueError("--target cannot be combined with --ablate or --answer; run them apart")
+    if words and text is None and image is None:
+        raise ValueError("--target requires a text, --file or --image")
+    contrast_path = Path(contrast) if contrast is not None and (file or image) else None
+    if contrast_path:
+        contrast = _text(None, file and contrast_path, image and contrast_path, None)
+    _check_words("the contrast", contrast)
+    effect = "loss_change" if ablate else "effect" if words else None
+    order = _order(sort, effect)
+    _check_outputs([path for path in (csv, html) if path], [file or image, contrast_path])
     chosen = None if layers is None else _layer_list(layers)
 
     from headwise.heads import pretrained  # first, since it names the extra if that is missing
 
     # isort: split
-    from headwise.heads import importance, passages, prompts, report_rows
+    from headwise.heads import importance, passages, prompts, report_rows, targets
 
     with ExitStack() as stack:
         if serve:
@@ -74,6 +98,11 @@ def survey(
         network = pretrained.load_model(model)
         prompt, tokenizer = _prompt(network, model, text, image, answer)
         loss_inputs = importance.loss_inputs(network, tokenizer, prompt) if ablate else None
+        if words:
+            other = None
+            if contrast is not None or contrast_path:
+                other, _ = _prompt(network, model, contrast, image and contrast_path, None)
+            metric = targets.Target(network, tokenizer, prompt, other, words)
 
         console.progress(f"Surveying {prompt.about}")
         options = prompts.supported_options(network, use_cache=False, logits_to_keep=1)
@@ -82,8 +111,19 @@ def survey(
         )
         heads = report_rows.head_records(found.layers)
         report: dict[str, Any] = {"model": model, "input": prompt.about}
+        indices = [layer.index for layer in found.layers]
         if loss_inputs is not None:
-            report["loss"] = _add_loss_changes(network, loss_inputs, heads, mode or "zero")
+            loss, found._effects = importance.loss_changes(
+                network, loss_inputs, indices, mode or "zero"
+            )
+            report["loss"] = plain_numbers(loss)
+        elif words:
+            report["metric"], found._effects = metric.measure(indices, method or "gradient")
+        if effect and found._effects:
+            for head in heads:
+                head[effect] = plain_numbers(
+                    found._effects.values[head["layer"]][head["head"]].item()
+                )
         if order:
             heads = report_rows.sorted_descending(heads, order)
         report |= {"labelled": report_rows.labelled(heads), "heads": heads[:top]}
@@ -106,15 +146,33 @@ def survey(
                 )
 
 
-def _order(sort: str | None, ablate: bool) -> str | None:
+def _target_words(
+    target: str | None, versus: str | None, contrast: str | None, method: str | None
+) -> list[str]:
+    """The target, and perhaps what it is measured against."""
+    for name, given in ("--versus", versus), ("--contrast", contrast), ("--method", method):
+        if given is not None and target is None:
+            raise ValueError(f"{name} requires --target, the token or label of interest")
+    if method not in (None, "gradient", "patch"):
+        raise ValueError(f"--method must be gradient or patch, got {method!r}")
+    words = [word for word in (target, versus) if word is not None]
+    for name, word in zip(("--target", "--versus"), words, strict=False):
+        if not word.isspace():  # a space or a line break may be the token
+            _check_words(name, word)
+    return words
+
+
+def _order(sort: str | None, effect: str | None) -> str | None:
     """The field to sort by, which is given by its name or by its heading in the table."""
-    if sort is None or (ablate and sort in ("loss", "loss_change")):
-        return "loss_change" if ablate else None
+    if sort is None or (effect and sort in (effect, survey_tables.EFFECTS[effect])):
+        return effect
     for name, (heading, _) in survey_tables.COLUMNS.items():
         if sort.replace("-", "_") in (name, heading):
             return name
     names = ", ".join(survey_tables.COLUMNS)
-    raise ValueError(f"--sort must be one of {names}, or loss with --ablate; got {sort!r}")
+    raise ValueError(
+        f"--sort must be one of {names}, loss with --ablate, or effect with --target; got {sort!r}"
+    )
 
 
 def _prompt(
@@ -124,30 +182,22 @@ def _prompt(
     from headwise.heads import pretrained, prompts
 
     if image is not None:
-        return prompts.from_image(network, name, image), None
+        tokenizer = _tokenizer(name) if network.can_generate() else None
+        return prompts.from_image(network, name, image), tokenizer
     prompts.check_takes(network, "input_ids")
     if text is not None:
         tokenizer = pretrained.load_tokenizer(name)
         return prompts.from_text(network, tokenizer, text, answer), tokenizer
-    tokenizer = None
-    with suppress(ValueError):  # random tokens can be shown by their ids
-        tokenizer = pretrained.load_tokenizer(name)
-    return prompts.repeated_tokens(network), tokenizer
+    return prompts.repeated_tokens(network), _tokenizer(name)
 
 
-def _add_loss_changes(network: Any, inputs: Any, heads: list[dict[str, Any]], mode: str) -> Any:
-    from headwise.heads import importance
+def _tokenizer(name: str) -> Any:
+    """None if the model has none: random tokens can be shown by their ids."""
+    from headwise.heads import pretrained
 
-    pairs = list(dict.fromkeys((head["layer"], head["head"]) for head in heads))
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console.stderr()) as bar:
-        task = bar.add_task("Ablating heads", total=len(pairs))
-        loss, changes = importance.loss_changes(
-            network, inputs, pairs, mode, lambda: bar.advance(task)
-        )
-    for head in heads:
-        head["loss_change"] = plain_numbers(changes[head["layer"], head["head"]])
-    return plain_numbers(loss)
+    with suppress(ValueError):
+        return pretrained.load_tokenizer(name)
+    return None
 
 
 def _text(
@@ -161,14 +211,18 @@ def _text(
         text = _read(file)
     elif text is not None and re.fullmatch(r"\S{1,200}\.\w{1,5}", text) and Path(text).is_file():
         console.progress(f"Taking {text!r} as the text. To read that file, use --file or --image.")
-    for what, words in (file or "the text", text), ("the answer", answer):
-        if words is not None and not words.strip():
-            raise ValueError(f"{what} is empty")
-        if words is not None and re.search("[\ud800-\udfff]", words):
-            raise ValueError(f"{what} is not valid UTF-8; check the terminal's encoding")
+    _check_words(file or "the text", text)
+    _check_words("the answer", answer)
     if answer is not None and text is None:
         raise ValueError("--answer requires a text or --file")
     return text
+
+
+def _check_words(what: object, words: str | None) -> None:
+    if words is not None and not words.strip():
+        raise ValueError(f"{what} is empty")
+    if words is not None and re.search("[\ud800-\udfff]", words):
+        raise ValueError(f"{what} is not valid UTF-8; check the terminal's encoding")
 
 
 def _read(file: Path) -> str:
@@ -185,9 +239,9 @@ def _read(file: Path) -> str:
     return text
 
 
-def _check_outputs(paths: list[Path], source: Path | None) -> None:
+def _check_outputs(paths: list[Path], sources: list[Path | None]) -> None:
     """A survey can take minutes, so a path that cannot be written is refused before it."""
-    taken = [source.resolve()] if source else []
+    taken = [source.resolve() for source in sources if source]
     for path in paths:
         if path.is_dir():
             raise ValueError(f"{path} is a directory; expected a file name")

@@ -18,6 +18,7 @@ COLUMNS = {  # each score's heading and format
     "entropy": ("entropy", ".2f"),
     "distance": ("dist", ".1f"),
 }
+EFFECTS = {"loss_change": "loss", "effect": "effect"}  # each field's heading
 _HEADS_NAMED = 8
 _PASSAGE_CHARACTERS = 300
 
@@ -28,6 +29,7 @@ def show(report: dict[str, Any]) -> None:
         [Text(f"{printable(report['model'])} on {report['input']}", "bold")],
         _heads(report["heads"]),
         _roles(report["labelled"], report.get("loss")),
+        _metric(report.get("metric"), out.width),
         _passages(report.get("passages", []), out.width),
     ]
     lines = [line for block in blocks if block for line in (*block, Text())]
@@ -38,8 +40,9 @@ def _heads(heads: list[dict[str, Any]]) -> list[Text]:
     columns: dict[str, list[str | Text]] = {"head": [head["id"] for head in heads]}
     if any(head["kind"] == "cross" for head in heads):
         columns["kind"] = [head["kind"] for head in heads]
-    if "loss_change" in heads[0]:
-        columns["loss"] = [_number(head["loss_change"], "+.3f") for head in heads]
+    for name, heading in EFFECTS.items():
+        if name in heads[0]:
+            columns[heading] = [_number(head[name], "+.3f") for head in heads]
     for name, (heading, form) in COLUMNS.items():
         columns[heading] = [
             Text(_number(head[name], form), "bold cyan" if name in head["labels"] else "")
@@ -61,6 +64,19 @@ def _roles(labelled: dict[str, list[str]], loss: float | None) -> list[Text]:
             Text(f"The loss is {loss:.3f} nats a token; the table shows each head's change.")
         )
     return lines
+
+
+def _metric(metric: dict[str, Any] | None, width: int) -> list[Text]:
+    if metric is None:
+        return []
+    words = f"Effect: {metric['description']} The metric is {_number(metric['value'], '.3f')}"
+    if metric["on_contrast"] is not None:
+        words += f", and {metric['on_contrast']:.3f} on the contrast"
+    words += "." if metric["method"] == "patch" else ". --method patch gives exact effects."
+    return [
+        Text(line)
+        for line in textwrap.wrap(printable(words), max(width, 40), break_on_hyphens=False)
+    ]
 
 
 def _passages(passages: list[dict[str, Any]], width: int) -> list[Text]:

@@ -51,9 +51,12 @@ class Capture:
         )
         return Capture(self.problem._replace(q=q, k=k, v=k, terms=terms, options=options))
 
-    def head(self, head: int) -> "Capture":
+    def check_head(self, head: int) -> None:
         if not 0 <= as_int("head", head) < (heads := self.shape[1]):
             raise ValueError(f"there is no head {head}; this layer has 0 to {heads - 1}")
+
+    def head(self, head: int) -> "Capture":
+        self.check_head(head)
         return Capture(self.problem.head(head))
 
     def entry(self, entry: int) -> "Capture":
@@ -100,6 +103,24 @@ class Capture:
         if (bias := block.options.bias) is not None:
             seen = seen & ~(to_numpy(bias) < HIDING_BIAS)
         return np.asarray(np.broadcast_to(seen, block.sizes.scores).any(1))
+
+
+def four_axes(x: Array) -> Array:
+    """(..., heads, n, d) as (batch, heads, n, d)."""
+    return x.flatten(0, -4) if x.ndim > 3 else x[(None,) * (4 - x.ndim)]
+
+
+def batched_call(
+    q: Array, k: Array, v: Array, options: dict[str, Any], lead: tuple[int, ...]
+) -> tuple[Array, Array, Array, dict[str, Any]]:
+    """The same call, with its leading axes as one batch axis."""
+
+    def fold(x: Any) -> Any:
+        return four_axes(x.expand(*lead, *x.shape[-3:])) if is_tensor(x) and x.ndim > 3 else x
+
+    if len(lead) > 1:
+        options = {name: fold(x) for name, x in options.items()}
+    return four_axes(fold(q)), four_axes(fold(k)), four_axes(fold(v)), options
 
 
 def _copy(x: Any) -> Any:

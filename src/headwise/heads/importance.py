@@ -1,13 +1,13 @@
 """How much a language model's loss changes without each head."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 
 from headwise.heads import prompts
-from headwise.heads.interventions import mean_outputs, replacing
+from headwise.heads.attribution import Experiment
+from headwise.heads.interventions import mean_outputs
+from headwise.heads.layers import Effects
 from headwise.heads.recorder import evaluating
 
 _MASK_EVERY = 7  # about the 15% that masked language models are trained on
@@ -15,8 +15,7 @@ _MASK_EVERY = 7  # about the 15% that masked language models are trained on
 
 def loss_inputs(model: Any, tokenizer: Any, prompt: prompts.Prompt) -> dict[str, Any]:
     """The inputs, with each row's `labels`. A masked language model gets some tokens masked."""
-    masked = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
-    if prompt.labels is None or not (model.can_generate() or type(model) is masked):
+    if prompt.labels is None or not (model.can_generate() or prompts.is_masked(model)):
         raise ValueError(
             f"ranking heads by loss needs a language model, and {type(model).__name__} has no "
             "language-model head"
@@ -39,26 +38,21 @@ def loss_inputs(model: Any, tokenizer: Any, prompt: prompts.Prompt) -> dict[str,
 
 
 def loss_changes(
-    model: Any,
-    inputs: dict[str, Any],
-    heads: list[tuple[int, int]],
-    mode: str,
-    advance: Callable[[], None],
-) -> tuple[float, dict[tuple[int, int], float]]:
-    """The loss in nats a token, and what ablating each (layer, head) alone adds to it."""
+    model: Any, inputs: dict[str, Any], layers: list[int], mode: str
+) -> tuple[float, Effects]:
+    """The loss in nats a token, and what ablating each head alone adds to it."""
     inputs = dict(inputs)
     labels = inputs.pop("labels").flatten()
 
-    def measure() -> float:
-        logits = model(**inputs).logits.flatten(0, 1)
-        return torch.nn.functional.cross_entropy(logits, labels).item()
+    def loss(output: Any) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), labels)
 
-    changes = {}
     with evaluating(model):
         means = mean_outputs(model, inputs) if mode == "mean" else None
-        loss = measure()
-        for layer, head in heads:
-            with replacing(model, {layer: [head]}, means):
-                changes[layer, head] = measure() - loss
-            advance()
-    return loss, changes
+        experiment = Experiment(model, loss, inputs, layers, means=means)
+        value, changes = experiment.run("patch", show_progress=True)
+    description = (
+        "The change in the loss, in nats a token, when a head's output is replaced by "
+        f"{'its mean' if means else 'zeros'}; a positive one means that the head helps."
+    )
+    return value, Effects({index: x.numpy() for index, x in changes.items()}, description)

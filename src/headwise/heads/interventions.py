@@ -1,11 +1,12 @@
-"""Take heads out of a model, by replacing what they write."""
+"""Change what heads write, before the output projection."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from headwise.core.arrays import as_int, like
-from headwise.core.errors import needs_extra
+from headwise.core.errors import ShapeError, needs_extra
 
 with needs_extra("models"):
     import torch
@@ -13,15 +14,91 @@ with needs_extra("models"):
 
 from headwise import hooks
 from headwise.compat.acceleration import accelerated, attention_modules
-from headwise.heads.recorder import LayerCall, find_layer, record_pass
+from headwise.heads.capture import four_axes
+from headwise.heads.kinds import Kinds
+from headwise.heads.recorder import (
+    LayerCall,
+    choose_layers,
+    declared_heads,
+    find_layer,
+    record_pass,
+)
 
-__all__ = ["ablate"]
+__all__ = ["ablate", "edit"]
+
+_HEAD = re.compile(r"(.+?)(#\d+)?\.(\d+)")
+
+
+class EditedLayer(NamedTuple):
+    """The layer whose output an edit is given, named as in `survey`."""
+
+    index: int  # type: ignore[assignment]
+    name: str
+    kind: str  # "self" or "cross"
+
+
+Edit = Callable[[EditedLayer, Tensor], Tensor | None]
+
+
+@contextmanager
+def edit(
+    model: torch.nn.Module, fn: Edit, layers: Iterable[int | str] | int | str | None = None
+) -> Iterator[torch.nn.Module]:
+    """Within the block, `fn(layer, z)` sees the heads' outputs, and may change them.
+
+    The model runs on the fast path, gradients flow, and afterwards it is as it was.
+
+    Args:
+        fn: Gets a layer's `.index`, `.name` and `.kind`, and z, (batch, heads, n_q, d_v), before
+            the output projection. It returns a tensor of that shape, or None to go on with z,
+            which it may have changed in place.
+        layers: Indices or names of attention modules, as in `survey`. All, by default.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, fn(layer, z), not a {type(fn).__name__}")
+    with accelerated(model):
+        modules = attention_modules(model)
+        names = list(modules)
+        indices = {modules[names[index]]: index for index in choose_layers(names, layers)}
+        kinds = Kinds(model, modules)
+
+        def hook(
+            attention: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
+        ) -> Any:
+            result, index = attention(q, k, v, **options), indices[module]
+            out, *lse = result if options.get("return_lse") else (result,)
+            kind = kinds.of(names[index], q.shape[-2], k.shape[-2])
+            out = _edited(fn, EditedLayer(index, names[index], kind), out)
+            return (out, *lse) if lse else out
+
+        # On every thread, since streaming generation runs the model on one of its own.
+        with kinds.watching(), hooks.register(indices, hook, all_threads=True):
+            yield model
+
+
+def _edited(fn: Edit, layer: EditedLayer, out: Tensor) -> Tensor:
+    z = four_axes(out.clone() if out.requires_grad else out)  # backward needs the original
+    shape, new = z.shape, fn(layer, z)
+    new = z if new is None else new
+    if not isinstance(new, Tensor):
+        raise TypeError(
+            f"the edit of layer {layer.index} returned a {type(new).__name__}; "
+            "return a tensor, or None to keep z"
+        )
+    if new.shape != shape:
+        raise ShapeError(
+            f"the edit of layer {layer.index} returned shape {tuple(new.shape)}, but z is "
+            f"{tuple(shape)}: (batch, heads, n_q, d_v). Return all the heads, in that shape"
+        )
+    new = new.to(out).reshape(out.shape)
+    # A model may merge the heads with `view`, which depends on the strides.
+    return new if new.stride() == out.stride() else torch.empty_like(out).copy_(new)
 
 
 @contextmanager
 def ablate(
     model: torch.nn.Module,
-    heads: Iterable[tuple[int | str, int]],
+    heads: Iterable[tuple[int | str, int] | str] | str,
     mode: str = "zero",
     reference: Mapping[str, Any] | None = None,
 ) -> Iterator[torch.nn.Module]:
@@ -30,7 +107,8 @@ def ablate(
     The model runs on the fast path, gradients flow, and afterwards it is as it was.
 
     Args:
-        heads: (layer, head) pairs. A layer is an index or a module's name, as in `survey`.
+        heads: (layer, head) pairs, or strings such as "9.6", as `survey` prints them. A layer is
+            an index or a module's name.
         mode: "zero" or "mean".
         reference: For "mean": the model's inputs, over whose real tokens the mean is taken once.
     """
@@ -46,7 +124,18 @@ def ablate(
     with accelerated(model):
         chosen = _by_layer(attention_modules(model), heads)
         means = None if reference is None else mean_outputs(model, reference)
-        with replacing(model, chosen, means):
+        if means is not None:
+            for index, listed in chosen.items():
+                if index not in means:
+                    raise ValueError(f"reference sends no real token through layer {index}")
+                _check_heads(index, listed, len(means[index]))
+
+        def replace(layer: EditedLayer, z: Tensor) -> None:
+            listed = chosen[layer.index]
+            _check_heads(layer.index, listed, z.shape[1])
+            z[:, listed] = 0 if means is None else means[layer.index][listed, None].to(z)
+
+        with edit(model, replace, chosen):
             yield model
 
 
@@ -64,48 +153,33 @@ def mean_outputs(model: torch.nn.Module, inputs: Mapping[str, Any]) -> dict[int,
     return {index: total / counts[index] for index, total in sums.items() if counts[index]}
 
 
-@contextmanager
-def replacing(
-    model: torch.nn.Module, chosen: Mapping[int, list[int]], means: Mapping[int, Tensor] | None
-) -> Iterator[None]:
-    """Replace the outputs of an accelerated model's heads, which are listed by layer."""
-    modules = list(attention_modules(model).values())
-    layers = {id(modules[index]): index for index in chosen}
-    for index in chosen:
-        if means is not None:
-            if index not in means:
-                raise ValueError(f"reference sends no real token through layer {index}")
-            _check_heads(index, chosen[index], len(means[index]))
-
-    def replace(attention: Any, module: Any, *qkv: Tensor, **options: Any) -> Any:
-        result, index = attention(*qkv, **options), layers[id(module)]
-        out, *lse = result if options.get("return_lse") else (result,)
-        _check_heads(index, chosen[index], out.shape[-3])
-        out = out.clone()  # the backward pass needs the original
-        heads = chosen[index]
-        out[..., heads, :, :] = 0 if means is None else means[index][heads, None].to(out)
-        return (out, *lse) if lse else out
-
-    # On every thread, since streaming generation runs the model on one of its own.
-    with hooks.register([modules[index] for index in chosen], replace, all_threads=True):
-        yield
-
-
 def _by_layer(modules: Mapping[str, Any], heads: Iterable[Any]) -> dict[int, list[int]]:
     names = list(modules)
     chosen: dict[int, set[int]] = {}
-    for pair in heads:
-        if isinstance(pair, str) or not hasattr(pair, "__len__") or len(pair) != 2:
-            raise TypeError(
-                f"heads must be a list of (layer, head) pairs such as [(5, 1)]; got {pair!r}"
-            )
-        index, head = find_layer(names, pair[0]), as_int("a head", pair[1], 0)
+    for given in [heads] if isinstance(heads, str) else heads:
+        layer, head = _as_pair(given)
+        index, head = find_layer(names, layer), as_int("a head", head, 0)
         chosen.setdefault(index, set()).add(head)
-        module = modules[names[index]]
-        for attribute in "num_heads", "num_attention_heads", "n_heads":
-            if isinstance(count := getattr(module, attribute, None), int):
-                _check_heads(index, [head], count)  # others are checked when they first run
+        if count := declared_heads(modules[names[index]]):
+            _check_heads(index, [head], count)  # others are checked when they first run
     return {index: sorted(heads) for index, heads in chosen.items()}
+
+
+def _as_pair(given: Any) -> Any:
+    if isinstance(given, str) and (match := _HEAD.fullmatch(given)):
+        layer, call, head = match.groups()
+        if call:
+            raise ValueError(
+                f"{given!r} is one call of a shared module, whose heads are ablated in all its "
+                f"calls; give '{layer}.{head}'"
+            )
+        return int(layer) if layer.removeprefix("-").isdecimal() else layer, int(head)
+    if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != 2:
+        raise TypeError(
+            "heads must be a list of (layer, head) pairs such as [(5, 1)], or of strings such as "
+            f"['5.1']; got {given!r}"
+        )
+    return given
 
 
 def _check_heads(layer: int, heads: list[int], count: int) -> None:

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from headwise import backends
 from headwise.core import summary
-from headwise.core.arrays import HOST
+from headwise.core.arrays import HOST, like
 from headwise.core.errors import DENSE_LIMIT
 from headwise.heads import scores
 from headwise.heads.capture import Capture
+from headwise.heads.output_projection import OutputProjection
 from headwise.heads.recorder import LayerCall, find_layer
 
 
@@ -27,7 +29,16 @@ class Layer:
         summary: What `headwise.summarize` gives, with the batch first.
         scores: For each score, a tensor with one number a head.
         labels: For each head, the roles whose thresholds it reaches.
+        counts: For each score, how many queries it is the mean of.
+        outputs: With `keep_outputs`, the heads' outputs: (batch, heads, n_q, d_v).
+        values: With `keep_outputs`, (batch, kv_heads, n_k, d_v).
     """
+
+    # The defaults also serve a layer that was saved before it had these.
+    counts: dict[str, int] | None = None
+    outputs: Tensor | None = None
+    values: Tensor | None = None
+    _projection: OutputProjection | None = None
 
     def __init__(
         self, seen: LayerCall, call: int, ids: np.ndarray | None, rows: Any, top_k: int, grid: Any
@@ -47,14 +58,39 @@ class Layer:
             self._kept.problem, rows=rows, top_k=top_k, grid=grid, targets=targets[:, None]
         )
         chosen = summary.choose_rows(rows, n_q, HOST)
-        self.scores = scores.head_scores(
+        self.scores, self.counts = scores.head_scores(
             self.summary, targets[:, chosen], seen.real_queries[:, chosen], cross
         )
         self.labels = scores.labels(self.scores)
 
-    def weights(self, head: int, rows: Any = None, *, max_bytes: int = DENSE_LIMIT) -> Tensor:
-        """One head's exact weights for the queries in `rows`: (batch, len(rows), n_k)."""
+    def _keep_outputs(self, seen: LayerCall, projection: OutputProjection) -> None:
+        real = like(seen.real_queries[:, None, :, None], seen.out)
+        self.outputs = torch.where(real, seen.out.detach(), 0)
+        self.values, self._projection = seen.v.detach().clone(), projection
+
+    def weights(
+        self, head: int | None = None, rows: Any = None, *, max_bytes: int = DENSE_LIMIT
+    ) -> Tensor:
+        """One head's exact weights for the queries in `rows`: (batch, len(rows), n_k).
+
+        With no head, all of them: (batch, heads, len(rows), n_k).
+        """
+        if head is None:
+            return self._kept.weights(rows, max_bytes)
         return self._kept.head(head).weights(rows, max_bytes)[:, 0]
+
+    def writes(self, head: int) -> Tensor:
+        """One head's output through its slice of W_o, without the bias: (batch, n_q, d_model)."""
+        if self.outputs is None or self._projection is None:
+            raise ValueError("writes needs the heads' outputs; survey with keep_outputs=True")
+        self._kept.check_head(head)
+        if (weight := self._projection.weight) is None:
+            raise ValueError(
+                f"layer {title(self)} has no writes for single heads: {self._projection.obstacle}. "
+                "layer.outputs has what each head gives before that"
+            )
+        z = self.outputs[:, head]
+        return z.to(weight.dtype) @ weight.unflatten(1, (self.heads, -1))[:, head].T
 
     def __repr__(self) -> str:
         _, _, n_q, n_k = self._kept.shape
@@ -70,8 +106,13 @@ def title(layer: Layer) -> str:
 class Layers:
     """The surveyed layers in the model's order. Look one up by its index or its module's name."""
 
-    def __init__(self, names: list[str], layers: list[Layer]) -> None:
-        self._names = names
+    # (index, call) of all the pass's self-attention, as it ran. An early pickle does not say.
+    _self_calls: list[tuple[int, int]] | None = None
+
+    def __init__(
+        self, names: list[str], layers: list[Layer], self_calls: list[tuple[int, int]]
+    ) -> None:
+        self._names, self._self_calls = names, self_calls
         self._layers = sorted(layers, key=lambda layer: (layer.index, layer.call))
 
     def __getitem__(self, key: int | str) -> Layer:

@@ -77,19 +77,29 @@ def _model_class(config: Any) -> Any:
 
 
 @contextmanager
+def errors_only() -> Iterator[None]:
+    """Keep transformers' reports and warnings off the screen."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
 def _loading(what: str, name: str) -> Iterator[None]:
-    """Keep transformers' reports off the screen, and turn its failures into one short line."""
+    """Load quietly, and turn transformers' failures into one short line."""
     logging = transformers.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
+    bars = logging.is_progress_bar_enabled()
     if Path(name).is_dir() or _is_cached(name):  # a download keeps its progress bar
         logging.disable_progress_bar()
     try:
-        yield
+        with errors_only():
+            yield
     except Exception as error:  # each file format's reader raises its own kind
         raise ValueError(f"cannot load {what} from {name!r}: {_reason(name, error)}") from error
     finally:
-        logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
 

@@ -37,6 +37,11 @@ def is_causal(model: Any) -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder
 
 
+def is_masked(model: Any) -> bool:
+    """Whether the model predicts the tokens that its input masks, as BERT does."""
+    return type(model) is transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
+
+
 def repeated_tokens(model: Any) -> Prompt:
     """Two seeded rows of random tokens, each said twice. Only copying predicts the second half."""
     check_takes(model, "input_ids")
@@ -76,6 +81,8 @@ def from_text(model: Any, tokenizer: Any, text: str, answer: str | None = None) 
         raise ValueError("an answer needs a tokenizer that gives offsets, and this one does not")
 
     if model.config.is_encoder_decoder:
+        if not model.can_generate():  # a classifier's decoder reads the text again
+            return Prompt(about, {"input_ids": ids, "decoder_input_ids": _shifted(model, ids)})
         if answer is None:
             return _with_own_words(model, about, {"input_ids": ids})
         said = tokenizer(text_target=answer, verbose=False)["input_ids"]
@@ -123,13 +130,11 @@ def supported_options(model: Any, **options: Any) -> dict[str, Any]:
 
 
 def _with_own_words(model: Any, about: str, inputs: dict[str, Any]) -> Prompt:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # it warns of the saved settings that this overrides
-    try:
-        with evaluating(model):
-            said = model.generate(**inputs, max_new_tokens=_GENERATED, do_sample=False, num_beams=1)
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    with (
+        evaluating(model),
+        pretrained.errors_only(),
+    ):  # it warns of the settings that this overrides
+        said = model.generate(**inputs, max_new_tokens=_GENERATED, do_sample=False, num_beams=1)
     inputs = {**inputs, "decoder_input_ids": said[:, :-1]}
     return Prompt(f"{about}, and its own reply", inputs, said[:, 1:].contiguous())
 

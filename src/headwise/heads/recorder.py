@@ -1,9 +1,7 @@
 """A model's attention modules: choosing among them, and recording one pass through them."""
 
-import inspect
-import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -15,10 +13,8 @@ from headwise import hooks
 from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.core.arrays import as_int
 from headwise.heads import padding
-from headwise.heads.capture import Capture
-
-_CROSS = re.compile("cross_?att|encdecatt|encoder_attn", re.IGNORECASE)
-_CONTEXT_ARGUMENTS = "key_value_states", "context"
+from headwise.heads.capture import Capture, batched_call, four_axes
+from headwise.heads.kinds import Kinds, by_name
 
 
 class LayerCall(NamedTuple):
@@ -29,6 +25,7 @@ class LayerCall(NamedTuple):
     kind: str  # "self" or "cross"
     q: Tensor
     k: Tensor
+    v: Tensor
     options: dict[str, Any]
     out: Tensor  # (batch, heads, n_q, d_v)
     real_queries: np.ndarray  # (batch, n_q); False is padding, or a query that sees no key
@@ -47,6 +44,20 @@ def find_layer(names: list[str], layer: int | str) -> int:
     if not -len(names) <= index < len(names):
         raise ValueError(f"there is no layer {index}; the model has 0 to {len(names) - 1}")
     return index % len(names)
+
+
+def choose_layers(names: list[str], layers: Any) -> list[int]:
+    """The indices of one layer or of several, in the order given. None is all of them."""
+    if layers is None:
+        return list(range(len(names)))
+    several = isinstance(layers, Iterable) and not isinstance(layers, str)
+    return [find_layer(names, layer) for layer in (layers if several else [layers])]
+
+
+def declared_heads(module: Any) -> int | None:
+    """How many heads a module says that it has. Only a call tells for certain."""
+    counts = (getattr(module, x, None) for x in ("num_heads", "num_attention_heads", "n_heads"))
+    return next((count for count in counts if isinstance(count, int)), None)
 
 
 @contextmanager
@@ -68,7 +79,9 @@ def record_pass(
     """Run one pass, and return its output. `on_call` gets each of its attention calls."""
     with evaluating(model), ExitStack() as stack:
         modules = attention_modules(model)
-        recorder = _Recorder(modules, on_call)
+        recorder = _Recorder(
+            modules, stack.enter_context(Kinds(model, modules).watching()), on_call
+        )
         for module in model.modules():
             if any(id(part) in recorder.places for part in module.modules()):
                 stack.enter_context(
@@ -79,46 +92,35 @@ def record_pass(
 
 
 class _Recorder:
-    def __init__(self, modules: Mapping[str, Any], on_call: Callable[[LayerCall], None]) -> None:
+    def __init__(
+        self, modules: Mapping[str, Any], kinds: Kinds, on_call: Callable[[LayerCall], None]
+    ) -> None:
         self.places = {id(module): place for place, module in enumerate(modules.values())}
         self.names = list(modules)
-        self.on_call = on_call
+        self.kinds, self.on_call = kinds, on_call
         self.thread = threading.get_ident()
-        self.given_context = False
         self.last_queries = np.ones((0, 0), bool)
         self.padding_masks: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Note the arguments of an attention module, or of a module that holds one."""
-        if threading.get_ident() != self.thread:
-            return
-        given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
-        for name, real in padding.among_arguments(given):
-            self.padding_masks[name, real.shape] = real
-        if id(module) not in self.places:
-            return
-        # Some modules serve as self- or as cross-attention, and only their arguments tell.
-        if isinstance(module, torch.nn.MultiheadAttention):
-            query, key = given["query"], given["key"]
-            self.given_context = not (query is key or torch.equal(query, key))
-        else:
-            self.given_context = any(given.get(x) is not None for x in _CONTEXT_ARGUMENTS)
+        """Note the padding masks of an attention module, or of a module that holds one."""
+        if threading.get_ident() == self.thread:
+            for name, real in padding.among_arguments(by_name(module, args, kwargs)):
+                self.padding_masks[name, real.shape] = real
 
     def attend(
         self, attention: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
     ) -> Any:
         result = attention(q, k, v, **options)
         out = result[0] if options.get("return_lse") else result
+        q, k, v, options = batched_call(q, k, v, options, out.shape[:-3])
         if isinstance(module, torch.nn.MultiheadAttention):
             options = {"offset": 0, **options}  # its extra keys come after the tokens, not before
         index, call = self.places[id(module)], Capture.of(q, k, options)
         batch, _, n_q, n_k = call.shape
-        cross = bool(
-            self.given_context
-            or n_q > n_k
-            or getattr(module, "is_cross_attention", False)
-            or _CROSS.search(f"{self.names[index]} {type(module).__name__}")
-        )
+        name = self.names[index]
+        kind = self.kinds.of(name, n_q, n_k)
+        cross = kind == "cross"
         keys = padding.real_keys(call, options.get("mask"), self.padding_masks.values(), cross)
         queries = np.ones((batch, n_q), bool)
         if cross and self.last_queries.shape == queries.shape:
@@ -127,6 +129,5 @@ class _Recorder:
             queries = np.take_along_axis(keys, call.positions().clip(0, n_k - 1), 1)
         self.last_queries = queries
         queries, keys = padding.drop_isolated(call, queries, keys, cross)
-        kind = "cross" if cross else "self"
-        self.on_call(LayerCall(index, self.names[index], kind, q, k, options, out, queries, keys))
+        self.on_call(LayerCall(index, name, kind, q, k, v, options, four_axes(out), queries, keys))
         return result

@@ -40,7 +40,9 @@ def passage_records(passages: list[Passage]) -> list[Row]:
 
 
 def sorted_descending(heads: list[Row], column: str) -> list[Row]:
-    return sorted(heads, key=lambda head: (head[column] is None, -(head[column] or 0)))
+    """An effect is ranked by its size, since a head may work for a target or against it."""
+    size = abs if column == "effect" else float
+    return sorted(heads, key=lambda head: (head[column] is None, -size(head[column] or 0)))
 
 
 def labelled(heads: list[Row]) -> dict[str, list[str]]:

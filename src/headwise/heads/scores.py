@@ -59,13 +59,14 @@ def role_keys(
 
 def head_scores(
     summary: Summary, targets: np.ndarray, real_queries: np.ndarray, cross: bool
-) -> dict[str, torch.Tensor]:
-    """Means over the queries of `summary` to which each score applies; NaN if there are none."""
+) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
+    """Means over the queries of `summary` to which each score applies, or NaN; and their counts."""
     at_targets = to_numpy(summary.at_targets)
-    scores = {role: _mean(at_targets[..., i], targets[..., i] >= 0) for i, role in enumerate(ROLES)}
-    scores["entropy"] = _mean(to_numpy(summary.entropy), real_queries)
-    scores["distance"] = _mean(to_numpy(summary.distance), real_queries & (not cross))
-    return scores
+    parts = {role: (at_targets[..., i], targets[..., i] >= 0) for i, role in enumerate(ROLES)}
+    parts["entropy"] = to_numpy(summary.entropy), real_queries
+    parts["distance"] = to_numpy(summary.distance), real_queries & (not cross)
+    counts = {name: int(applies.sum()) for name, (_, applies) in parts.items()}
+    return {name: _mean(*part) for name, part in parts.items()}, counts
 
 
 def labels(scores: Mapping[str, Any]) -> list[list[str]]:

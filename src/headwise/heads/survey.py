@@ -5,19 +5,21 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from headwise.core.arrays import as_int
-from headwise.core.errors import ShapeError, needs_extra
+from headwise.core.errors import DENSE_LIMIT, needs_extra
 
 with needs_extra("models"):
     import torch
 
 from headwise.compat.acceleration import accelerated, attention_modules
-from headwise.heads import explorer_data
+from headwise.heads import explorer_data, input_checks, rollout
 from headwise.heads.layers import Effects, Layer, Layers
 from headwise.heads.model_inputs import Sources
-from headwise.heads.recorder import LayerCall, find_layer, record_pass
+from headwise.heads.output_projection import ProjectionFinder
+from headwise.heads.recorder import LayerCall, choose_layers, record_pass
 from headwise.viewer import explorer, page
 from headwise.viewer.files import write_atomically
 
@@ -41,12 +43,20 @@ class Survey:
         """Write the explorer for one batch entry, as a file that works offline."""
         write_atomically(path, self._page(entry))
 
-    def _page(self, entry: int = 0, size: int = explorer.FILE_SIZE, live: bool = False) -> str:
-        return explorer.render(explorer_data.gather(self.layers, self._sources, entry, size), live)
+    def _page(self, entry: int = 0, size: int = explorer.FILE_SIZE, live: str = "") -> str:
+        data = explorer_data.gather(self.layers, self._sources, entry, size, self._effects)
+        return explorer.render(data, live)
 
     def _repr_html_(self) -> str:
         title = f"Heads of {self._sources.model_name}"
         return page.in_notebook(self._page(size=explorer.NOTEBOOK_SIZE), title)
+
+    def rollout(self, rows: Any = None, *, max_bytes: int = DENSE_LIMIT) -> torch.Tensor:
+        """These rows of the product over layers of (mean of heads + I) / 2: (batch, rows, n).
+
+        It covers one stack of self-attention, the encoder where there are two.
+        """
+        return rollout.rollout(self.layers, rows, max_bytes)
 
     def __repr__(self) -> str:
         heads = sum(layer.heads for layer in self.layers)
@@ -61,6 +71,8 @@ def survey(
     top_k: int = 4,
     grid: int | tuple[int, int] | None = 64,
     tokenizer: Any = None,
+    keep_outputs: bool = False,
+    generate: int = 0,
     **inputs: Any,
 ) -> Survey:
     """Run `model(**inputs)` once and summarize every head, in memory linear in the tokens.
@@ -75,30 +87,59 @@ def survey(
         top_k: How many of each query's largest weights a summary keeps.
         grid: The cells of the pooled maps: (rows, columns), or the most along either axis.
         tokenizer: Spells the tokens in the explorer. By default, the one saved with the model.
+        keep_outputs: Also keep what each layer's `outputs`, `values` and `writes` need.
+        generate: First continue the input greedily for this many tokens, and survey the whole.
     """
     as_int("top_k", top_k, 0)
     if hasattr(grid, "__index__") and not getattr(grid, "ndim", 0):
         grid = as_int("grid", grid, 1)
-    with accelerated(model):
+    generate = as_int("generate", 0 if generate is None else generate, 0)
+    with accelerated(model), ExitStack() as stack:
         _refuse_near_misses(model, inputs)
-        names = list(attention_modules(model))
-        wanted = _choose(names, layers)
-        inputs = _checked(model, inputs)
+        modules = attention_modules(model)
+        names = list(modules)
+        wanted = set(choose_layers(names, layers))
+        inputs = _surveyed_inputs(model, inputs, generate)
         sources = Sources(model, inputs, tokenizer)
+        finder = stack.enter_context(ProjectionFinder(model).watching()) if keep_outputs else None
         found: list[Layer] = []
         calls: Counter[int] = Counter()
+        self_calls: list[tuple[int, int]] = []
 
         def keep(seen: LayerCall) -> None:
+            call = calls[seen.index]
+            calls[seen.index] += 1
+            if seen.kind == "self":
+                self_calls.append((seen.index, call))
             if seen.index in wanted:
                 _, side = sources.sides(seen.name, seen.kind)
                 ids = sources.ids(seen.name, side, seen.real_keys.shape)
-                found.append(Layer(seen, calls[seen.index], ids, rows, top_k, grid))
-                calls[seen.index] += 1
+                found.append(layer := Layer(seen, call, ids, rows, top_k, grid))
+                if finder:
+                    layer._keep_outputs(seen, finder.follow(modules[seen.name], seen.out))
+            elif finder:
+                finder.stop()
 
         output = record_pass(model, inputs, keep)
     if wanted and not found:
         raise ValueError("the pass ran none of the chosen attention modules; check the inputs")
-    return Survey(output, Layers(names, found), sources)
+    return Survey(output, Layers(names, found, self_calls), sources)
+
+
+def _surveyed_inputs(model: Any, inputs: Mapping[str, Any], generate: int) -> dict[str, Any]:
+    if not input_checks.is_from_transformers(model):
+        if not inputs:
+            raise TypeError("give the model's inputs by name, as in survey(model, src=x)")
+        if generate:
+            raise ValueError(
+                f"generate= needs a transformers model, not a {type(model).__name__}; generate "
+                "the tokens first, and survey the whole sequence"
+            )
+        return dict(inputs)
+    from headwise.heads import generation, prompts
+
+    inputs = input_checks.checked(model, inputs or prompts.repeated_tokens(model).inputs)
+    return generation.continued(model, inputs, generate) if generate else inputs
 
 
 def _refuse_near_misses(model: torch.nn.Module, inputs: Mapping[str, Any]) -> None:
@@ -113,34 +154,3 @@ def _refuse_near_misses(model: torch.nn.Module, inputs: Mapping[str, Any]) -> No
                 f"neither survey nor {type(model).__name__}.forward has an argument {name!r}; "
                 f"did you mean {meant[0]!r}?"
             )
-
-
-def _choose(names: list[str], layers: Any) -> set[int]:
-    if layers is None:
-        return set(range(len(names)))
-    several = isinstance(layers, Iterable) and not isinstance(layers, str)
-    return {find_layer(names, layer) for layer in (layers if several else [layers])}
-
-
-def _checked(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    if not hasattr(model, "main_input_name"):  # not from transformers, which may not be installed
-        if not inputs:
-            raise TypeError("give the model's inputs by name, as in survey(model, src=x)")
-        return dict(inputs)
-    from headwise.heads import pretrained, prompts
-
-    if not inputs:
-        return prompts.repeated_tokens(model).inputs
-    for name in "input_ids", "decoder_input_ids":
-        ids = inputs.get(name)
-        if ids is None:
-            continue
-        if not isinstance(ids, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor; call the tokenizer with return_tensors='pt'")
-        if ids.ndim < 2:
-            raise ShapeError(f"{name} has shape {tuple(ids.shape)}; give (batch, tokens)")
-        if not ids.numel():
-            raise ValueError(f"{name} is empty; give at least one token")
-        if inputs.get("position_ids") is None:  # packed sequences count their own positions
-            pretrained.check_length(model, ids.shape[-1], decoder=name != "input_ids")
-    return dict(inputs)

@@ -1,0 +1,73 @@
+"""Whether a call is self- or cross-attention. Some modules serve as either."""
+
+import inspect
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from headwise.compat.multihead import MultiheadAttention
+
+_CROSS = re.compile("cross_?att|encdecatt|encoder_attn", re.IGNORECASE)
+_CONTEXT_ARGUMENTS = "key_value_states", "context", "encoder_hidden_states"
+
+
+def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a forward pre-hook gets."""
+    return dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+
+
+class Kinds:
+    """Watches what attention modules are given, and tells the kind of the calls that they make."""
+
+    def __init__(self, model: torch.nn.Module, modules: Mapping[str, torch.nn.Module]) -> None:
+        self._watched = {name: [module] for name, module in modules.items()}
+        attending = set(modules.values())
+        for name, module in modules.items():  # a module may get q, k and v from its parent
+            parent = model.get_submodule(name.rpartition(".")[0])
+            inside = len(attending.intersection(parent.modules()))
+            if inside == 1 and parent is not module and not _names_a_context(module):
+                self._watched[name].append(parent)
+        self._contexts: dict[tuple[int, int], tuple[int, ...] | None] = {}  # by thread and module
+
+    @contextmanager
+    def watching(self) -> Iterator["Kinds"]:
+        with ExitStack() as stack:
+            for module in (module for group in self._watched.values() for module in group):
+                stack.enter_context(module.register_forward_pre_hook(self._note, with_kwargs=True))
+            yield self
+
+    def of(self, name: str, n_q: int, n_k: int) -> str:
+        """The kind of the call that this module is making."""
+        module, thread = self._watched[name][0], threading.get_ident()
+        shapes = (self._contexts.get((thread, id(x))) for x in self._watched[name])
+        # Joint attention has a context too, but joins it to the queries as well as to the keys.
+        reads_context = any(
+            shape is not None and (n_q != n_k or not shape or n_k in shape) for shape in shapes
+        )
+        cross = (
+            reads_context
+            or n_q > n_k
+            or getattr(module, "is_cross_attention", False)
+            or _CROSS.search(f"{name} {type(module).__name__}")
+        )
+        return "cross" if cross else "self"
+
+    def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Keep the context's leading axes: () if they tell nothing, None without a context."""
+        given, shape = by_name(module, args, kwargs), None
+        if isinstance(module, MultiheadAttention) and {"query", "key"} <= given.keys():
+            query, key = given["query"], given["key"]
+            shape = None if query is key or torch.equal(query, key) else ()
+        for name in _CONTEXT_ARGUMENTS:
+            if given.get(name) is not None:
+                shape = tuple(getattr(given[name], "shape", ())[:-1])
+        self._contexts[threading.get_ident(), id(module)] = shape
+
+
+def _names_a_context(module: torch.nn.Module) -> bool:
+    named = inspect.signature(module.forward).parameters
+    return isinstance(module, MultiheadAttention) or any(x in named for x in _CONTEXT_ARGUMENTS)
