@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import headwise
 from headwise import attention, masks
 from headwise.autograd.schema import flatten
+from headwise.backends.cpu import closures
 from headwise.backends.cpu.jit import function_cache
 from headwise.core import problem
 from headwise.core.arrays import Space
@@ -98,6 +99,29 @@ def test_captured_gradients_are_the_same_at_every_run():
     x, table = torch.randn(3, 3, 300, 16), torch.randn(3, 300, requires_grad=True)
     first, *others = (torch.autograd.grad(attend(x, table).sum(), table)[0] for _ in range(4))
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(
+    ("lead", "kv_heads", "offset", "one_copy"),
+    [((2,), 2, 0, True), ((1,), 1, 0, True), ((1,), 1, -150, False), ((2, 1), 1, 0, False)],
+)
+def test_a_table_for_each_query_or_key_has_one_gradient_for_all_jobs(
+    lead, kv_heads, offset, one_copy, monkeypatch
+):
+    q, k = doubles(*lead, 2, 300, 8), doubles(*lead, kv_heads, 300, 8)
+    by_query, by_key = doubles(lead[-1], 2, 300, 5), doubles(lead[-1], 2, 300, 5)
+    collide, answers = closures._jobs_collide, []
+    monkeypatch.setattr(
+        closures, "_jobs_collide", lambda *x: answers.append(collide(*x)) or answers[-1]
+    )
+
+    def score_mod(score, b, h, i, j):
+        column = (i - j).clamp(-2, 2)
+        return score + by_query[b, h, i, column] + by_key[b, h, j, column]
+
+    outs = (run(q, k, k, offset=offset, score_mod=score_mod) for run in (attention, reference))
+    assert_alike(*outs, (q, k, by_query, by_key))
+    assert any(answers) != one_copy
 
 
 def test_hidden_padding_may_hold_nan():

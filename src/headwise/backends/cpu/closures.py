@@ -14,7 +14,7 @@ from headwise.backends.cpu.jit.function_cache import Routine, RoutineSpec
 from headwise.backends.cpu.operands import address
 from headwise.core import arrays
 from headwise.core.arrays import Array, is_tensor
-from headwise.core.expression.graph import Traced
+from headwise.core.expression.graph import INDICES, Traced
 from headwise.core.problem import Problem
 
 _EMPTY = np.zeros(8, np.int64)  # read in place of a tensor with no elements
@@ -67,21 +67,27 @@ def raise_fault(closure: Closure, function: Traced) -> NoReturn:
 
 
 def with_few_jobs(problem: Problem, groups: np.ndarray, threads: int) -> tuple[np.ndarray, int]:
-    """Each job of backward has a copy of the captured gradients, so plan one job a thread."""
-    if not (tensors := _differentiated(problem)):
+    """Where each job of backward needs a copy of a captured gradient, plan one job a thread."""
+    tensors = [x for slot, x in _differentiated(problem).items() if _jobs_collide(problem, slot)]
+    if not tensors:
         return groups, threads
-    copy_bytes = 8 * sum(x.numel() for x in tensors.values())
+    copy_bytes = 8 * sum(x.numel() for x in tensors)
     threads = max(1, min(threads, _GRADIENT_BYTES // max(copy_bytes, 1)))
     return groups.reshape(math.gcd(len(groups), threads), -1), threads
 
 
 class Gradients:
-    """Of a score_mod's tensors. Each job sums into its own copy, so the order is fixed."""
+    """Of a score_mod's tensors. No two jobs add to the same place, so the order is fixed."""
 
     def __init__(self, problem: Problem, n_jobs: int) -> None:
         self.problem, self.tensors = problem, _differentiated(problem)
         # Eight more numbers keep the jobs off each other's cache lines.
-        self.copies = {slot: np.zeros((n_jobs, x.numel() + 8)) for slot, x in self.tensors.items()}
+        self.copies = {
+            slot: np.zeros(
+                (n_jobs if n_jobs and _jobs_collide(problem, slot) else 1, x.numel() + 8)
+            )
+            for slot, x in self.tensors.items()
+        }
 
     def pack(self, params: Params, alive: list[Any]) -> None:
         if (function := self.problem.options.score_mod) is None:
@@ -90,14 +96,35 @@ class Gradients:
         routine = _load(params, function, values, "gradient", tuple(self.copies), self.problem.q)
         packed = _pack_values(values, alive)
         for slot, copies in self.copies.items():
-            packed[slot].gradient, packed[slot].gradient_step = address(copies), copies.strides[0]
+            packed[slot].gradient = address(copies)
+            packed[slot].gradient_step = copies.strides[0] if len(copies) > 1 else 0
         closure.derivative, closure.captured = routine.address, ctypes.addressof(packed)
 
     def totals(self) -> list[Array]:
-        return [
-            arrays.like(self.copies[slot][:, :-8].sum(0).reshape(tuple(x.shape)), x)
-            for slot, x in self.tensors.items()
-        ]
+        totals = []
+        for slot, x in self.tensors.items():
+            total, *others = self.copies[slot][:, :-8]
+            for copy in others:
+                total += copy
+            totals.append(arrays.like(total.reshape(tuple(x.shape)), x))
+        return totals
+
+
+def _jobs_collide(problem: Problem, slot: int) -> bool:
+    """Whether two jobs of a round may read one element of this tensor.
+
+    They never share a query or a key of one head. So they cannot, if it is always read as
+    `x[b, h, q_idx, ...]` or always as `x[b, h, kv_idx, ...]`, and none of those indices wraps.
+    """
+    function = problem.options.score_mod
+    graph, shape = function.graph, function.captured[slot].shape
+    loads = (node for node in graph if node.op == "load" and int(node.detail) == slot)
+    ways = {tuple(graph[i].op for i in node.args[:3]) for node in loads}
+    if ways not in ({("b", "h", "q_idx")}, {("b", "h", "kv_idx")}) or len(problem.sizes.lead) > 1:
+        return True
+    indices = dict(zip(INDICES, function.indices, strict=True))
+    pairs = zip(ways.pop(), shape, strict=False)
+    return not all(((indices[name] >= 0) & (indices[name] < size)).all() for name, size in pairs)
 
 
 def _differentiated(problem: Problem) -> dict[int, Array]:
@@ -133,7 +160,8 @@ def _pack_values(values: Sequence[Any], alive: list[Any]) -> Any:
             x = x.to_dense().resolve_neg()
             alive.append(x)
             slot.address = address(x) if x.numel() else address(_EMPTY)
-            slot.sizes, slot.steps = tuple(x.shape), tuple(x.itemsize * n for n in x.stride())
+            if x.numel():
+                slot.sizes, slot.steps = tuple(x.shape), tuple(x.itemsize * n for n in x.stride())
             if x.ndim:
                 continue
             x = x.item()  # a number crosses a custom op as a tensor

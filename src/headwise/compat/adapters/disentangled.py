@@ -11,8 +11,10 @@ There is a fixed number of embeddings, so each term is a table of tokens x embed
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from headwise.compat.adapters.attention import Padding, pair_distances
 from headwise.core import tracing
@@ -85,7 +87,7 @@ def tables(
     def table(tokens: Tensor, projection: Projection | None) -> Tensor | None:
         if projection is None:
             return None
-        return tokens @ split_heads(projection(embeddings[None]) * scale, tokens.shape[1]).mT
+        return _products(tokens, split_heads(projection(embeddings[None]), q.shape[1])[0] * scale)
 
     return Tables(table(q, key_of), table(k, query_of), columns)
 
@@ -98,6 +100,21 @@ def is_converted(encoder: Any, attention: type) -> bool:
     """Whether every layer takes `Padding` and `Buckets`."""
     blocks = [getattr(layer, "attention", None) for layer in encoder.layer]
     return all(isinstance(getattr(x, "self", None), attention) for x in blocks)
+
+
+def _products(tokens: Tensor, embeddings: Tensor) -> Tensor:
+    """(batch, heads, n, size) by (heads, embeddings, size), with a few spare columns."""
+    # Rows that lie a power of two apart would all compete for the same cache sets.
+    right = F.pad(embeddings, (0, 0, 0, (16 - embeddings.shape[1]) % 32)).mT
+    left = tokens.transpose(0, 1).flatten(1, 2)  # the whole batch at once, and not a copy
+    plain = tracing.can_read(left) and tracing.can_read(right)
+    if plain and not (tracing.needs_grad(left, right) or torch.is_autocast_enabled("cpu")):
+        # NumPy asks for huge pages. With torch's, page faults take as long as the product.
+        memory = np.empty((*left.shape[:2], right.shape[2] * left.itemsize), np.uint8)
+        products = torch.bmm(left, right, out=torch.from_numpy(memory).view(left.dtype))
+    else:
+        products = left @ right
+    return products.unflatten(1, (tokens.shape[0], tokens.shape[2])).transpose(0, 1)
 
 
 def _gather(table: Tensor, columns: Tensor) -> Tensor:

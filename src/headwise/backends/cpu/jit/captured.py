@@ -1,9 +1,12 @@
 """LLVM instructions that read a function's captured values, and add to their gradients.
 
-An index that is out of range is replaced by 0, so nothing is touched outside a tensor.
+An index that is out of range is replaced by 0, so nothing is touched outside a tensor. One with no
+elements must have sizes of 0 on every axis.
 """
 
 from ctypes import sizeof
+from functools import reduce
+from itertools import cycle
 from typing import Any
 
 from llvmlite import ir
@@ -12,10 +15,11 @@ from headwise.core.expression.graph import is_float
 
 from ..abi import Captured
 from .pointers import widen_float16
-from .primitives import ELEMENTS, I1, I8, aligned, convert, like, single, vector, widened
+from .primitives import ELEMENTS, I8, aligned, convert, like, single, vector, widened
 from .simd import I32, I64
 
 _I16 = ir.IntType(16)
+_EIGHT = ir.VectorType(I64, 1)([8])
 _STORED = {
     "bool": I8,
     "uint8": I8,
@@ -61,19 +65,22 @@ class Slot:
             self.b, single(self.b, self.real if is_float(dtype) else self.integer), dtype
         )
 
-    def outside(self, indices: list[Any]) -> Any:
-        b, found = self.b, ir.VectorType(I1, 1)([0])
-        for _, outside in self._wrapped(indices):
-            found = b.or_(*aligned(b, [found, outside]))
-        return found
+    def outside(self, axis: int, index: Any) -> Any:
+        return self._wrapped(axis, index)[1]
 
-    def load(self, indices: list[Any], dtype: str) -> Any:
+    def offset(self, axis: int, index: Any) -> Any:
+        return self._scaled(axis, index, self.steps[axis])
+
+    def gradient_offset(self, axis: int, index: Any) -> Any:
+        """A gradient is contiguous float64."""
+        return self._scaled(axis, index, reduce(self.b.mul, self.sizes[axis + 1 :], _EIGHT))
+
+    def load(self, offsets: list[Any], dtype: str) -> Any:
         b, element = self.b, _STORED[self.stored]
-        offsets = self._offsets(indices, self.steps)
-        x = vector(element, offsets)(None)
-        for lane in map(I32, range(offsets.type.count)):
-            address = b.add(self.address, b.extract_element(offsets, lane))
-            x = b.insert_element(x, read(b, address, element), lane)
+        addresses = self._addresses(self.address, offsets)
+        x = ir.VectorType(element, len(addresses))(None)
+        for lane, address in enumerate(addresses):
+            x = b.insert_element(x, read(b, address, element), I32(lane))
         if self.stored in ("float16", "bfloat16"):
             words, floats = vector(I32, x), vector(ELEMENTS["float32"], x)
             bits = b.shl(b.zext(x, words), words([16] * words.count))
@@ -82,32 +89,30 @@ class Slot:
             x = b.bitcast(bits, floats)
         return convert(b, x, dtype, signed=self.stored != "uint8")
 
-    def add_to_gradient(self, indices: list[Any], values: Any) -> None:
+    def add_to_gradient(self, offsets: list[Any], values: Any) -> None:
         """Lane after lane, since two may share an element."""
         b, double = self.b, ELEMENTS["float64"]
-        steps = [ir.VectorType(I64, 1)([8])]
-        for size in self.sizes[:0:-1]:
-            steps.insert(0, b.mul(steps[0], size))
-        offsets, values = self._offsets(indices, steps), convert(b, values, "float64")
+        addresses, values = self._addresses(self.gradient, offsets), convert(b, values, "float64")
         terms = [b.extract_element(values, I32(lane)) for lane in range(values.type.count)]
-        while len(terms) > offsets.type.count:
+        while len(terms) > len(addresses):
             terms = [b.fadd(*terms[i : i + 2]) for i in range(0, len(terms), 2)]
-        for lane, term in enumerate(terms):
-            address = b.add(self.gradient, b.extract_element(offsets, I32(lane)))
+        for address, term in zip(addresses, terms, strict=True):
             write(b, address, b.fadd(read(b, address, double), term))
 
-    def _wrapped(self, indices: list[Any]) -> list[tuple[Any, Any]]:
-        """Each index counted from the front, and whether it is out of range."""
-        b, pairs = self.b, []
-        for index, size in zip(indices, self.sizes, strict=True):
-            size = widened(b, size, index.type.count)
-            index = b.select(b.icmp_signed("<", index, like(index, 0)), b.add(index, size), index)
-            pairs.append((index, b.icmp_unsigned(">=", index, size)))
-        return pairs
+    def _wrapped(self, axis: int, index: Any) -> tuple[Any, Any]:
+        """The index counted from the front, and whether it is out of range."""
+        b, size = self.b, widened(self.b, self.sizes[axis], index.type.count)
+        index = b.select(b.icmp_signed("<", index, like(index, 0)), b.add(index, size), index)
+        return index, b.icmp_unsigned(">=", index, size)
 
-    def _offsets(self, indices: list[Any], steps: list[Any]) -> Any:
-        b, total = self.b, ir.VectorType(I64, 1)([0])
-        for (index, _), step in zip(self._wrapped(indices), steps, strict=False):
-            total = b.add(*aligned(b, [total, b.mul(*aligned(b, [index, step]))]))
-        outside, total = aligned(b, [self.outside(indices), total])
-        return b.select(outside, like(total, 0), total)
+    def _scaled(self, axis: int, index: Any, step: Any) -> Any:
+        b, (index, outside) = self.b, self._wrapped(axis, index)
+        return b.mul(*aligned(b, [b.select(outside, like(index, 0), index), step]))
+
+    def _addresses(self, base: Any, offsets: list[Any]) -> list[Any]:
+        """One for each lane. They are summed as scalars, which is cheaper than leaving a vector."""
+        b, addresses = self.b, [base]
+        for offset in sorted(offsets, key=lambda x: x.type.count):
+            lanes = [b.extract_element(offset, I32(i)) for i in range(offset.type.count)]
+            addresses = [b.add(*pair) for pair in zip(cycle(addresses), lanes)]
+        return addresses

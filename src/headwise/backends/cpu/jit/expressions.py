@@ -25,7 +25,7 @@ from headwise.core.expression.graph import INDICES, Graph, Node, is_float, parse
 
 from ..abi import Closure
 from ..isa import DECODE_LANES
-from . import primitives
+from . import addressing, primitives
 from .captured import Slot, pointer, read, write
 from .dependence import DIAGONAL, EACH_KEY, FIXED, frequencies
 from .linker import ENTRY
@@ -40,7 +40,9 @@ PARAMETERS = (
 
 def emit(spec: Any) -> tuple[str, int]:
     """The LLVM IR for a `RoutineSpec`, and how many buffers it needs."""
-    graph, module = _graph(spec), ir.Module()
+    source, module = _graph(spec), ir.Module()
+    graph = addressing.lower(source, with_faults=spec.role in ("mask", "score"))
+    ranks = {x.detail: len(x.args) for x in source if x.op in ("number", "load")}
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * len(PARAMETERS)), ENTRY)
     b, given = (
         ir.IRBuilder(entry.append_basic_block()),
@@ -51,23 +53,20 @@ def emit(spec: Any) -> tuple[str, int]:
         widths.add(DECODE_LANES)
     for lanes in sorted(widths):
         with b.if_then(b.icmp_signed("==", given["lanes"], I64(lanes))):
-            tile = _TileRoutine(b, given, graph, spec, lanes)
+            tile = _TileRoutine(b, given, graph, ranks, spec, lanes)
             tile.emit()
     b.ret_void()
     return str(module), len(tile.buffers)
 
 
 def _graph(spec: Any) -> Graph:
-    """A function's own routine also checks each load and division, with a "fault" node."""
     graph = parse(spec.text)
     if spec.role == "gradient":
         return derivatives.gradient(graph, spec.slots)
     if spec.role == "tangent":
         first = len(spec.stored) - len(spec.slots)
         return derivatives.tangent(graph, {slot: first + i for i, slot in enumerate(spec.slots)})
-    faults = [Node("fault", "bool", x.args, x.detail) for x in graph if x.op == "load" and x.args]
-    faults += [Node("fault", "bool", x.args[1:]) for x in graph if x.op == "quotient"]
-    return *graph[:-1], *faults, graph[-1]
+    return graph
 
 
 def _offset(field: str) -> int:
@@ -93,10 +92,11 @@ class _Values(dict[int, Any]):
             number = float(node.detail)
             element = ELEMENTS[node.dtype]
             return ir.VectorType(element, 1)([number if is_float(node.dtype) else int(number)])
-        if node.op == "fault" and not node.detail:
-            return b.icmp_signed("==", args[0], like(args[0], 0))
-        if node.op == "fault":
-            return self.tile.slots[node.detail].outside(args)
+        if node.op in ("fault", "place"):  # a place's offsets are read where it is added to
+            return args[0] if args else single(b, I64(0))
+        if node.op in ("offset", "gradient_offset", "outside"):
+            slot, axis = node.detail.split()
+            return getattr(self.tile.slots[slot], node.op)(int(axis), args[0])
         if node.op == "number":
             return self.tile.slots[node.detail].number(node.dtype)
         if node.op == "load":
@@ -105,17 +105,17 @@ class _Values(dict[int, Any]):
 
 
 class _TileRoutine:
-    def __init__(self, b: Any, given: dict[str, Any], graph: Graph, spec: Any, lanes: int) -> None:
+    def __init__(
+        self, b: Any, given: dict[str, Any], graph: Graph, ranks: Any, spec: Any, lanes: int
+    ) -> None:
         self.b, self.given, self.graph, self.spec, self.lanes = b, given, graph, spec, lanes
         self.frequency, self.row = frequencies(graph), ir.VectorType(ELEMENTS[spec.dtype], lanes)
         self.faults = [i for i, node in enumerate(graph) if node.op == "fault"]
         self.sums = [i for i, node in enumerate(graph) if node.op == "accumulate"]
-        first, reads = self._closure("captured"), (x for x in graph if x.op in ("number", "load"))
+        first = self._closure("captured")
         self.slots = {
-            x.detail: Slot(
-                b, first, int(x.detail), spec.stored[int(x.detail)], len(x.args), given["job"]
-            )
-            for x in reads
+            slot: Slot(b, first, int(slot), spec.stored[int(slot)], rank, given["job"])
+            for slot, rank in ranks.items()
         }
         self.buffers: dict[int, Any] = {}  # by node: its values, or for an "accumulate" its sums
         self._place_lanes()
@@ -125,9 +125,8 @@ class _TileRoutine:
     def emit(self) -> None:
         b, graph = self.b, self.graph
         needed = self._needed_by_each_key()
-        for index in range(
-            len(graph)
-        ):  # here, where they come before every use; LLVM drops the rest
+        # Here they come before every use. LLVM drops those that have none.
+        for index in range(len(graph)):
             if self.frequency[index] == FIXED and graph[index].op != "accumulate":
                 self.fixed[index]
         diagonal_sums = [i for i in self.sums if self._target_frequency(i) == DIAGONAL]
@@ -149,8 +148,8 @@ class _TileRoutine:
         """The nodes that the loop over the keys computes or reads."""
         found, pending = set[int](), [len(self.graph) - 1, *self.faults]
         for index in self.sums:
-            term, load = self.graph[index].args
-            pending += [term, *(self.graph[load].args if self.frequency[load] == EACH_KEY else ())]
+            term, place = self.graph[index].args
+            pending += [term, place] if self.frequency[place] == EACH_KEY else [term]
         while pending:
             if (index := pending.pop()) not in found:
                 found.add(index)
@@ -287,8 +286,8 @@ class _TileRoutine:
         return self.frequency[self.graph[accumulate].args[1]]
 
     def _add_to_gradient(self, accumulate: int, values: _Values, term: Any) -> None:
-        load = self.graph[self.graph[accumulate].args[1]]
-        self.slots[load.detail].add_to_gradient([values[i] for i in load.args], term)
+        place = self.graph[self.graph[accumulate].args[1]]
+        self.slots[place.detail].add_to_gradient([values[i] for i in place.args], term)
 
     def _stored_type(self, index: int) -> Any:
         dtype = self.graph[index].dtype
