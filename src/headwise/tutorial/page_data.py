@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from headwise.core.rope import Rope
-from headwise.tutorial.steps import costs, formulas
+from headwise.tutorial.steps import costs, formulas, hidden_keys
 from headwise.tutorial.steps.record import TraceRecord, metadata
 from headwise.viewer import page
 
-PARTS = "explain.html", "explain.css", "explain_sources.js", "explain_matrix.js", "explain.js"
+_SCRIPTS = "data", "state", "sources", "layout", "axes", "matrix", "rotation", "readout", "stage"
+PARTS = "explain.html", "explain.css", *(f"explain_{name}.js" for name in _SCRIPTS), "explain.js"
 # The page holds the start of each axis. These keep BERT's matrices whole, at about 13 MB.
 MAX_TOKENS = 64
 MAX_HEADS = 16
@@ -42,18 +42,19 @@ def draw(record: TraceRecord) -> str:
             with np.errstate(invalid="ignore"):
                 hold("bias", record.first(name) - record.first(inputs[0]), axes)
             inputs += ("bias",)
+        elif operation == "rotated":
+            inputs += ("angle",)
         steps.append(metadata(step) | {"operation": operation, "inputs": inputs})
 
-    partner = np.arange(p.d_head)
-    for rope in (change.q for change in setting.adjustments if isinstance(change.q, Rope)):
-        # The page writes RoPE per feature: x * cos + x[partner] * sin.
-        first, second = rope.pairs
-        cos, sin = np.ones((setting.x.n, p.d_head)), np.zeros((setting.x.n, p.d_head))
-        cos[:, first] = cos[:, second] = rope.cos
-        sin[:, first], sin[:, second] = -rope.sin, rope.sin
-        partner[first], partner[second] = partner[second].copy(), partner[first].copy()
-        hold("cos", cos, ("n_q", "d_k"))
-        hold("sin", sin, ("n_q", "d_k"))
+    call, rope = record.done.call, None
+    if setting.rope is not None:
+        cos, sin = setting.rope.cos, setting.rope.sin
+        hold("angle", np.unwrap(np.arctan2(sin, cos), axis=0), ("n_q", "pairs"))
+        pairs = [np.arange(p.d_head)[part].tolist() for part in setting.rope.pairs]
+        # YaRN and LongRoPE multiply cos and sin by a constant.
+        rope = {"first": pairs[0], "second": pairs[1], "gain": np.hypot(cos[0, 0], sin[0, 0])}
+    reasons = hidden_keys.reasons(record.steps["masked"].values, setting, call)
+    hold("reason", reasons[(0,) * len(setting.lead)], record.steps["masked"].axes)
 
     notes = [*setting.notes, *["The first batch entry is drawn."] * bool(setting.lead)]
     if any(np.shape(array["held"]) != array["shape"] for array in arrays.values()):
@@ -61,7 +62,6 @@ def draw(record: TraceRecord) -> str:
             f"Abridged: the page holds the first {MAX_TOKENS} tokens, {MAX_HEADS} heads and "
             f"{MAX_WIDTH} columns. Every number was computed from the whole."
         )
-    call = record.done.call
     data = {
         "title": formulas.title(setting),
         "sizes": formulas.sizes(setting),
@@ -77,7 +77,9 @@ def draw(record: TraceRecord) -> str:
             "softcap": call.options.softcap,
             "dropout": call.options.dropout,
             "sinks": call.options.sinks is not None,
-            "partner": partner.tolist(),
+            "rope": rope,
+            "reasons": hidden_keys.REASONS,
+            "pretrained": setting.origin is not None,
         },
         "queries": setting.x.labels[:MAX_TOKENS],
         "keys": setting.source.labels[:MAX_TOKENS],

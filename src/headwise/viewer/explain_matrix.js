@@ -1,21 +1,15 @@
-// One matrix on the page: a canvas with a pixel for each cell, its labels, and what is lit in it.
+// One matrix: a pane of fixed size, in which a canvas with a pixel for each cell zooms and scrolls.
+// Numbers and labels are written only for the part in view.
 
-const ROOM_FOR_A_NUMBER = 36;
-const ROOM_FOR_A_LABEL = 11;
-const MOST_NUMBERS = 5000;
-const TEXT_WIDTH = 150;
-
-const isTokenAxis = (axis) => ["tokens", "n_q", "n_k"].includes(axis);
-const tokensAlong = (axis) => (axis === "n_k" ? trace.keys : trace.queries);
-const placeName = (axis, index) => (isTokenAxis(axis) ? tokensAlong(axis)[index] : String(index));
-
-function colourAsHead(node, head) {
-  node.style.setProperty("--head", `var(--${headColour(head)})`);
-  return node;
-}
+const CAPTION_LINE = 15;
+const CUT_MARK = 14;
+const LEAST_PANE = 13;
+const SNAP = 4; // a pointer this near to a thin lit row or column is on it
 
 /** The value that gets the full colour. Outliers are left out, or they would wash out the rest. */
-function fullScale(array) {
+function fullScale(name) {
+  const array = trace.arrays[name];
+  if (name === "weights" || name === "dropped") return 1;
   if (array.fullScale === undefined) {
     const { values } = array.held, stride = Math.floor(values.length / 20000) | 1;
     const sizes = values.filter((v, i) => i % stride === 0 && Number.isFinite(v)).map(Math.abs);
@@ -24,14 +18,34 @@ function fullScale(array) {
   return array.fullScale;
 }
 
+function briefly(value) {
+  const size = Math.abs(value);
+  if (!(size < 1e4)) return written(value);
+  return (size < 0.005 ? 0 : value).toFixed(size < 10 ? 2 : size < 100 ? 1 : 0);
+}
+
+/** A place is a [row, column] of the drawing, which for a transposed matrix is not the array's. */
 class Matrix {
-  constructor(name, head = null, transposed = false) {
-    Object.assign(this, { name, head, transposed, array: trace.arrays[name] });
-    const { axes, held } = this.array;
-    this.isText = Array.isArray(held);
-    this.axes = this.turn(this.isText ? [axes[0], "1"] : axes.slice(-2));
-    this.size = this.turn(this.isText ? [held.length, 1] : held.shape.slice(-2));
-    this.cursor = [0, 0];
+  /** A `compact` one follows another head of its array in a row, and repeats none of its labels. */
+  constructor(name, head, { transposed = false, compact = false, narrow, upright }) {
+    Object.assign(this, { name, head, transposed, isText: isText(name), cursor: [0, 0] });
+    const { axes, shape } = trace.arrays[name];
+    this.size = this.turn(heldSize(name));
+    const whole = this.isText ? [shape[0], 1] : this.turn(shape.slice(-2));
+    this.cut = whole.map((size, side) => size > this.size[side]);
+    const names = this.isText ? [axes[0], "1"] : this.turn(axes.slice(-2));
+    this.axes = names.map((axis, side) => new Axis(axis, this.size[side], side, {
+      narrow, upright, unlabelled: compact && !side, wordless: this.isText,
+    }));
+    [this.rowAxis, this.columnAxis] = this.axes;
+    if (this.isText) this.textRoom = clamp(Math.max(...trace.arrays[name].held.map(textWidth)) * 1.2 + 16, 60, narrow ? 130 : 260);
+
+    this.title = name + (head === null ? "" : `[${head}]`) + (transposed ? ".T" : "");
+    this.caption = compact ? [`[${head}]`, ""] : [this.title, ` ${(this.isText ? shape : whole).join("×")}`];
+    this.remarks = [];
+    if (inKeyHeads(name)) this.remarks.push(`${compact ? "" : "serves heads "}${servedBy(head)}`);
+    if (this.cut.includes(true) && !compact) this.remarks.push(`cut at ${this.size.join("×")}`);
+    this.captionWidth = Math.max(...[this.caption.join(""), ...this.remarks].map(textWidth));
   }
 
   /** Between the array's (row, column) and the drawing's, in either direction. */
@@ -39,131 +53,162 @@ class Matrix {
     return this.transposed ? [second, first] : [first, second];
   }
 
-  value(row, column) {
-    return valueAt(this.name, this.head, ...this.turn([row, column]));
+  cellAt(place) {
+    return cell(this.name, this.head, ...this.turn(place));
   }
 
-  /** `units` gives the pixels for a token and for any other place. */
-  draw(units) {
-    const along = (axis) => (isTokenAxis(axis) || axis === "1" ? units.token : units.place);
-    this.unit = this.isText ? [Math.max(units.token, 16), TEXT_WIDTH] : this.axes.map(along);
-    const [rows, columns] = this.size;
-    this.cells = element("div", {
-      class: "cells", tabindex: 0, role: "application", "aria-label": this.title(),
-    });
-    this.cells.style.width = `${columns * this.unit[1]}px`;
-    this.cells.style.height = `${rows * this.unit[0]}px`;
-    if (!this.isText) this.cells.append(this.paint());
-    const fits = this.unit[1] >= ROOM_FOR_A_NUMBER && this.unit[0] >= ROOM_FOR_A_LABEL;
-    if (fits && rows * columns <= MOST_NUMBERS) this.cells.append(this.numbers());
+  /** Whether a cell or a region is of this matrix. */
+  has(part) {
+    return part?.name === this.name && part.head === this.head;
+  }
 
-    const shape = this.isText ? this.array.shape : this.turn(this.array.shape.slice(-2));
-    const caption = element("figcaption", {}, element("b", {}, this.title()), ` ${shape.join("×")}`);
-    const figure = element(
-      "figure", { "data-name": this.name, "data-head": this.head ?? "" },
-      caption, this.cells, this.labels(0), this.labels(1), this.owners(0), this.owners(1),
-    );
+  fittedUnit(side, units) {
+    if (this.isText && side) return this.textRoom;
+    return Math.max(units[this.axes[side].kind], LEAST_PANE / this.size[side]);
+  }
+
+  extent(side, units) {
+    const { labelRoom, bandRoom } = this.axes[1 - side];
+    const body = bandRoom + labelRoom + this.size[side] * this.fittedUnit(side, units) + this.cut[side] * CUT_MARK;
+    return side ? Math.max(body, this.captionWidth) : body + CAPTION_LINE * (1 + this.remarks.length);
+  }
+
+  draw(units) {
+    this.fitted = units.map((along, side) => this.fittedUnit(side, along));
+    this.paneSize = this.fitted.map((unit, side) => unit * this.size[side]);
+    this.numbers = element("div", { class: "numbers" });
+    this.cells = element("div", { class: "cells" }, this.isText ? "" : this.paint(), this.numbers);
+    this.pane = element("div", { class: "pane", tabindex: 0, role: "application", "aria-label": this.title }, this.cells);
+    this.pane.addEventListener("scroll", () => this.write());
+    this.strips = this.axes.map(({ upright }, side) => ({
+      labels: element("div", { class: side ? `column-labels ${upright ? "upright" : "level"}` : "row-labels" }),
+      bands: element("div", { class: side ? "column-bands" : "row-bands" }),
+    }));
+
+    const caption = element("figcaption", {}, element("b", {}, this.caption[0]), this.caption[1],
+      ...this.remarks.map((remark) => element("div", { class: "muted" }, remark)));
+    const marks = ["below", "right"].filter((_, side) => this.cut[side])
+      .map((edge) => element("div", { class: `cut ${edge}`, title: "The rest is not drawn" }, "…"));
+    const figure = element("figure", { "data-name": this.name, "data-head": this.head ?? "" },
+      caption, this.pane, ...this.strips.flatMap(Object.values), ...marks);
+    const [down, across] = [0, 1].map((side) => {
+      const { labelRoom, bandRoom } = this.axes[1 - side];
+      return [bandRoom, labelRoom, this.paneSize[side], this.cut[side] * CUT_MARK].map((length) => `${length}px`).join(" ");
+    });
+    figure.style.gridTemplate = `auto ${down} / ${across} 1fr`;
+    figure.style.width = `${this.extent(1, units[1])}px`;
     figure.classList.toggle("text", this.isText);
-    if (this.head !== null) colourAsHead(figure, this.head).classList.add("of-head");
+    if (this.head !== null) colourAsHead(figure, this.head, inKeyHeads(this.name)).classList.add("of-head");
     return figure;
   }
 
-  title() {
-    return this.name + (this.head === null ? "" : `[${this.head}]`) + (this.transposed ? ".T" : "");
-  }
-
-  colour(value) {
-    const isShare = this.name === "weights" || this.name === "dropped";
-    return diverging(value / (isShare ? 1 : fullScale(this.array)));
-  }
-
   paint() {
-    const [rows, columns] = this.size;
-    const canvas = element("canvas", { width: columns, height: rows });
-    const image = new ImageData(columns, rows);
+    const [rows, columns] = this.size, full = fullScale(this.name), STEPS = 64;
+    const palette = Array.from({ length: 2 * STEPS + 1 }, (_, at) => [...diverging(at / STEPS - 1), 255]);
+    const padding = [...theme.rgb("hidden"), 255], image = new ImageData(columns, rows);
+    const { values } = trace.arrays[this.name].held, first = (this.head ?? 0) * rows * columns;
+    const [down, across] = this.turn([heldSize(this.name)[1], 1]);
     for (let row = 0, at = 0; row < rows; row++) {
       for (let column = 0; column < columns; column++, at += 4) {
-        const value = this.value(row, column);
-        if (!Number.isFinite(value)) continue; // left clear, so that the hatching shows
-        image.data.set(this.colour(value), at);
-        image.data[at + 3] = 255;
+        const value = values[first + row * down + column * across];
+        // What is not finite, and not padding, stays clear, so that the hatching shows.
+        if (Number.isFinite(value)) image.data.set(palette[Math.round((clamp(value / full, -1, 1) + 1) * STEPS)], at);
+        else if (this.name === "masked" && reasonAt(this.cellAt([row, column])) === "padding") image.data.set(padding, at);
       }
     }
+    const canvas = element("canvas", { width: columns, height: rows });
     canvas.getContext("2d").putImageData(image, 0, 0);
     return canvas;
   }
 
-  numbers() {
-    const [rows, columns] = this.size, grid = element("div", { class: "numbers" });
-    grid.style.gridTemplateColumns = `repeat(${columns}, minmax(0, 1fr))`;
-    for (let row = 0; row < rows; row++) {
-      for (let column = 0; column < columns; column++) {
-        const value = this.value(row, column), span = element("span", {}, written(value));
-        if (Number.isFinite(value)) {
-          const size = Math.abs(value);
-          const decimals = size < 10 ? 2 : size < 100 ? 1 : 0;
-          if (size < 1e4) span.textContent = (size < 0.005 ? 0 : value).toFixed(decimals);
-          span.style.color = inkOn(this.colour(value));
+  /** Each level doubles a side, until it holds a number. Tokens are always readable. */
+  unitAt(zoom) {
+    return this.fitted.map((unit, side) => {
+      if (unit >= NUMBER_ROOM[side]) return unit;
+      return this.isText ? COMFORTABLE[side] : Math.min(unit * 2 ** zoom, COMFORTABLE[side]);
+    });
+  }
+
+  get scroll() {
+    return [this.pane.scrollTop, this.pane.scrollLeft];
+  }
+
+  /** Zoom so that the place `anchor` stays where it is; by default, the first in view. */
+  zoomTo(zoom, anchor) {
+    const before = this.unit ?? this.fitted, { pane, scroll } = this;
+    this.unit = this.unitAt(zoom);
+    const [top, left] = scroll.map((scrolled, side) => {
+      const kept = anchor?.[side] === undefined ? scrolled / before[side] : anchor[side] + 0.5;
+      return scrolled + kept * (this.unit[side] - before[side]);
+    });
+    const [scrollsDown, scrollsAcross] = this.unit.map((unit, side) => unit > this.fitted[side]);
+    const resize = (node, [height, width]) => Object.assign(node.style, { height: `${height}px`, width: `${width}px` });
+    resize(this.cells, this.unit.map((unit, side) => unit * this.size[side]));
+    pane.style.overflow = [scrollsAcross, scrollsDown].map((scrolls) => (scrolls ? "scroll" : "hidden")).join(" ");
+    const bars = [pane.offsetHeight - pane.clientHeight, pane.offsetWidth - pane.clientWidth];
+    resize(pane, this.paneSize.map((length, side) => length + bars[side]));
+    pane.scrollTo(left, top);
+    this.write();
+  }
+
+  /** The numbers, labels and bands that are in view. */
+  write() {
+    const { scroll, unit, paneSize } = this, spans = [];
+    this.axes.forEach((axis, side) => {
+      for (const [part, strip] of Object.entries(this.strips[side])) {
+        strip.replaceChildren(...axis[part](unit[side], scroll[side], paneSize[side]));
+      }
+    });
+    if (unit.every((length, side) => length >= NUMBER_ROOM[side])) {
+      const [first, last] = [0, 1].map((end) => this.placeAt(scroll.map((from, side) => from + end * paneSize[side])));
+      for (let row = first[0]; row <= last[0]; row++) {
+        for (let column = first[1]; column <= last[1]; column++) {
+          const value = valueAt(this.cellAt([row, column]));
+          const span = element("span", {}, this.isText ? isolated(value) : briefly(value));
+          if (Number.isFinite(value)) span.style.color = inkOn(diverging(value / fullScale(this.name)));
+          spans.push(placed(placed(span, 0, row * unit[0], unit[0]), 1, column * unit[1], unit[1]));
         }
-        grid.append(span);
       }
     }
-    return grid;
-  }
-
-  /** Tokens or indices, beside the rows (side 0) or over the columns (side 1). */
-  labels(side) {
-    const axis = this.axes[side], unit = this.unit[side];
-    const strip = element("div", { class: side ? "column-labels" : "rows" });
-    const words = isTokenAxis(axis) && !this.isText;
-    if (axis === "1" || unit < (words || !side ? ROOM_FOR_A_LABEL : 22)) return strip;
-    const names = Array.from({ length: this.size[side] }, (_, index) =>
-      words ? placeName(axis, index) : String(index));
-    const upright = side && names.some((name) => name.length * 6.7 > unit);
-    strip.classList.toggle("words", upright);
-    for (const name of names) {
-      const label = element("span", { title: name }, name);
-      label.style[side ? "width" : "height"] = `${unit}px`;
-      if (!side || upright) label.style.lineHeight = `${unit}px`;
-      strip.append(label);
-    }
-    return strip;
-  }
-
-  /** A coloured band over the columns, or beside the rows, that each head owns. */
-  owners(side) {
-    const strip = element("div", { class: side ? "bands" : "owners" });
-    const each = trace.layer[this.axes[side].split("*")[1]];
-    for (let head = 0; each && head * each < this.size[side]; head++) {
-      const length = Math.min(each, this.size[side] - head * each) * this.unit[side];
-      const band = element("span", {}, length > 48 ? `head ${head}` : length > 13 ? `${head}` : "");
-      band.style[side ? "width" : "height"] = `${length}px`;
-      strip.append(colourAsHead(band, head));
-    }
-    return strip;
-  }
-
-  /** The drawing's cell under a pointer event. */
-  under({ clientX, clientY }) {
-    const box = this.cells.getBoundingClientRect();
-    const shares = [(clientY - box.top) / box.height, (clientX - box.left) / box.width];
-    return this.within(shares.map((share, side) => Math.floor(share * this.size[side])));
+    this.numbers.classList.toggle("small", unit[1] < COMFORTABLE[1]);
+    this.numbers.replaceChildren(...spans);
   }
 
   within(place) {
     return place.map((index, side) => clamp(index, 0, this.size[side] - 1));
   }
 
-  /** Frame a region of the array, as far as the page holds it. */
-  frame(kind, { rows, columns }) {
-    const [down, across] = this.turn([rows, columns]).map(([start, stop], side) =>
-      [start, Math.min(stop, this.size[side])].map((index) => index * this.unit[side]));
-    if (down[0] >= down[1] || across[0] >= across[1]) return undefined;
-    const box = element("div", { class: kind });
-    Object.assign(box.style, {
-      top: `${down[0]}px`, height: `${down[1] - down[0]}px`,
-      left: `${across[0]}px`, width: `${across[1] - across[0]}px`,
+  placeAt(pixels) {
+    return this.within(pixels.map((offset, side) => Math.floor(offset / this.unit[side])));
+  }
+
+  /** A region's ranges in the drawing, or null if the page holds none of it. */
+  ranges({ rows, columns }) {
+    const held = this.turn([rows, columns]).map(([start, stop], side) => [start, Math.min(stop, this.size[side])]);
+    return held.every(([start, stop]) => start < stop) ? held : null;
+  }
+
+  /** The place under a pointer event, given the ranges that are lit. */
+  under({ clientX, clientY }, lit) {
+    const box = this.cells.getBoundingClientRect(), pixels = [clientY - box.top, clientX - box.left];
+    return this.placeAt(pixels).map((index, side) => {
+      const [start, stop] = lit?.[side] ?? [], unit = this.unit[side];
+      return stop === start + 1 && Math.abs(pixels[side] - (start + 0.5) * unit) <= SNAP ? start : index;
     });
+  }
+
+  frame(kind, ranges) {
+    const box = element("div", { class: kind });
+    ranges.forEach(([start, stop], side) => placed(box, side, start * this.unit[side], (stop - start) * this.unit[side]));
     return this.cells.appendChild(box);
+  }
+
+  /** Scroll to a single row or column. Along a whole one, any part will do. */
+  reveal(ranges) {
+    const [top, left] = this.scroll.map((scrolled, side) => {
+      const [start, stop] = ranges[side], unit = this.unit[side];
+      return stop > start + 1 ? scrolled : clamp(scrolled, stop * unit - this.paneSize[side], start * unit);
+    });
+    this.pane.scrollTo(left, top);
   }
 }

@@ -1,116 +1,134 @@
-// What made each number: for every operation, the cells that it read and its arithmetic in words.
+// What made each number: for every operation, the regions that it read and its arithmetic.
+//
+// Arithmetic is a nested list of strings, cells (written as their values) and sums.
 
-const trace = pageData();
-const MAX_TERMS = 6;
+const fullSize = (name) => trace.arrays[name].shape.slice(-2);
+const regionOf = ({ name, head, i, j }) => ({ name, head, rows: [i, i + 1], columns: [j, j + 1] });
+const rowOf = (name, head, i) => ({ name, head, rows: [i, i + 1], columns: [0, fullSize(name)[1]] });
+const columnOf = (name, head, j) => ({ name, head, rows: [0, fullSize(name)[0]], columns: [j, j + 1] });
 
-/** One number, or undefined where the page does not hold it. `head` is null without a head axis. */
-function valueAt(name, head, row, column) {
-  const { held } = trace.arrays[name];
-  if (Array.isArray(held)) return held[row];
-  const [rows, columns] = held.shape.slice(-2);
-  if (row >= rows || column >= columns) return undefined;
-  return held.values[((head ?? 0) * rows + row) * columns + column];
+const factor = (of) => (valueAt(of) < 0 ? ["(", of, ")"] : of);
+
+/** A sum of `length` terms, of which the page holds the first `held`. */
+const sumOf = (length, held, term) => ({ length, held, term });
+
+/** A row of one matrix times a column of another. `transposed` reads a row of the second too. */
+function dotProduct([left, leftHead, i], [right, rightHead, j], transposed = false) {
+  const second = (t) => (transposed ? cell(right, rightHead, j, t) : cell(right, rightHead, t, j));
+  const term = (t) => [factor(cell(left, leftHead, i, t)), "×", factor(second(t))];
+  return {
+    regions: [rowOf(left, leftHead, i), (transposed ? rowOf : columnOf)(right, rightHead, j)],
+    arithmetic: [sumOf(fullSize(left)[1], heldSize(left)[1], term)],
+  };
 }
 
-function written(value) {
-  if (value === undefined) return "…";
-  if (typeof value === "string") return value;
-  if (value === -Infinity) return "-inf";
-  const size = Math.abs(value);
-  if (size >= 1e5 || (size > 0 && size < 1e-3)) return value.toExponential(1);
-  return value.toFixed(size >= 100 ? 1 : 3);
-}
-
-/** Rows and columns are half-open ranges. */
-const region = (name, head, rows, columns) => ({ name, head, rows, columns });
-const width = (name) => trace.arrays[name].shape.at(-1);
-const height = (name) => trace.arrays[name].shape.at(-2);
-const cell = (name, head, i, j) => region(name, head, [i, i + 1], [j, j + 1]);
-const wholeRow = (name, head, i) => region(name, head, [i, i + 1], [0, width(name)]);
-const wholeColumn = (name, head, j) => region(name, head, [0, height(name)], [j, j + 1]);
-const keyHead = (head) => Math.floor(head / trace.layer.group);
-const at = (...place) => written(valueAt(...place));
-const times = (...factors) => factors.map((f) => (f.startsWith("-") ? `(${f})` : f)).join("×");
-
-function series(length, term) {
-  const terms = Array.from({ length: Math.min(length, MAX_TERMS) }, (_, t) => term(t));
-  return terms.join(" + ") + (length > MAX_TERMS ? ` + … (${length} terms)` : "");
-}
-
-function sameCell(describe) {
-  return ({ inputs }, head, i, j, value) => ({
-    regions: inputs.map((name) => cell(name, head, i, j)),
-    text: describe(inputs.map((name) => at(name, head, i, j)), value),
-  });
+/** From the same place in each input. */
+function elementwise(describe) {
+  return (inputs, made) => {
+    const cells = inputs.map((name) => ({ ...made, name }));
+    return { regions: cells.map(regionOf), arithmetic: describe(cells, made) };
+  };
 }
 
 function lookup(describe) {
-  return ({ inputs }, _, i, j) => ({
-    regions: inputs.map((name) => cell(name, null, i, 0)),
-    text: inputs.length ? describe(at(inputs[0], null, i, 0), j) : "",
-  });
+  return ([name], made) => {
+    if (name === undefined) {
+      const isState = trace.layer.pretrained && !isText(made.name);
+      return { regions: [], arithmetic: isState ? ["the model's earlier layers"] : [] };
+    }
+    const source = cell(name, null, made.i, 0);
+    return { regions: [regionOf(source)], arithmetic: describe(source, made) };
+  };
 }
 
-/** Each takes (step, head, row, column, value) and gives {regions, text}. */
+function copyOf(source, ...words) {
+  const arithmetic = valueAt(source) === undefined
+    ? [...words, ", which the page does not hold"]
+    : [source, " in ", ...words];
+  return { regions: [regionOf(source)], arithmetic };
+}
+
+const HIDDEN_BECAUSE = {
+  padding: "hidden: the key is padding",
+  later: "hidden: the key is a later token",
+  other: "hidden by the mask or a bias of -inf",
+};
+
+/** The pair of features that RoPE rotates a cell with, or null if it leaves the feature alone. */
+function rotatedPair(name, { head, i, j }) {
+  const { first, second } = trace.layer.rope, pair = Math.max(first.indexOf(j), second.indexOf(j));
+  if (pair < 0) return null;
+  const [a, b] = [first, second].map((features) => cell(name, head, i, features[pair]));
+  return { a, b, angle: cell("angle", null, i, pair) };
+}
+
+/** Each takes the step's inputs and one of its cells, and gives {regions, arithmetic}. */
 const SOURCES = {
   tokens: lookup(),
-  ids: lookup((token) => `the vocabulary's number for “${token}”`),
-  input: lookup((id, j) => `row ${id}, column ${j} of the embedding table`),
+  ids: lookup((token) => ["the vocabulary's number for “", token, "”"]),
+  input: lookup((id, { j }) => ["row ", id, `, column ${j} of the embedding table`]),
 
-  project({ inputs: [x, w, bias] }, _, i, j) {
-    const regions = [wholeRow(x, null, i), wholeColumn(w, null, j)];
-    let text = series(width(x), (t) => times(at(x, null, i, t), at(w, null, t, j)));
-    if (bias) {
-      regions.push(cell(bias, null, 0, j));
-      text += ` + ${at(bias, null, 0, j)}`;
+  project([x, w, biases], { i, j }) {
+    const found = dotProduct([x, null, i], [w, null, j]);
+    if (biases) {
+      const bias = cell(biases, null, 0, j);
+      found.regions.push(regionOf(bias));
+      found.arithmetic.push(" + ", factor(bias));
     }
-    return { regions, text };
+    return found;
   },
 
-  split({ name, inputs: [joined] }, head, i, j) {
-    const column = head * width(name) + j;
-    return { regions: [cell(joined, null, i, column)], text: `column ${column} of ${joined}` };
+  split([joined], { name, head, i, j }) {
+    const column = head * fullSize(name)[1] + j;
+    return copyOf(cell(joined, null, i, column), `column ${column} of ${joined}`);
   },
 
-  merge({ inputs: [heads] }, _, i, j) {
-    const head = Math.floor(j / width(heads)), column = j % width(heads);
-    return { regions: [cell(heads, head, i, column)], text: `column ${column} of head ${head}` };
+  merge([heads], { i, j }) {
+    const size = fullSize(heads)[1], head = Math.floor(j / size);
+    return copyOf(cell(heads, head, i, j % size), `column ${j % size} of head ${head}`);
   },
 
-  normed: ({ inputs: [x] }, head, i, j) => ({
-    regions: [wholeRow(x, head, i)],
-    text: `${at(x, head, i, j)}, normalised with the rest of its row`,
+  normed: ([x], made) => ({
+    regions: [rowOf(x, made.head, made.i)],
+    arithmetic: [{ ...made, name: x }, ", normalised with the rest of its row"],
   }),
 
-  rotated({ inputs: [x] }, head, i, j) {
-    const partner = trace.layer.partner[j];
-    const angle = (name) => `${at(name, null, i, j)} (${name})`;
+  rotated([x], made) {
+    const pair = rotatedPair(x, made), { gain } = trace.layer.rope;
+    if (!pair) return copyOf({ ...made, name: x }, `${x}: RoPE leaves this feature as it is`);
+    const { a, b, angle } = pair;
+    const [first, sign, second] = made.j === a.j ? ["cos", "-", "sin"] : ["sin", "+", "cos"];
+    const turned = [factor(a), `×${first}(`, angle, `) ${sign} `, factor(b), `×${second}(`, angle, ")"];
     return {
-      regions: [...new Set([j, partner])].map((column) => cell(x, head, i, column)),
-      text: `${at(x, head, i, j)}×${angle("cos")} + ${at(x, head, i, partner)}×${angle("sin")}`,
+      regions: [a, b, angle].map(regionOf),
+      arithmetic: Math.abs(gain - 1) < 1e-4 ? turned : ["(", turned, `)×${written(gain)}`],
     };
   },
 
-  scores: ({ inputs: [q, k] }, head, i, j) => ({
-    regions: [wholeRow(q, head, i), wholeRow(k, keyHead(head), j)],
-    text: series(width(q), (t) => times(at(q, head, i, t), at(k, keyHead(head), j, t))),
-  }),
+  scores: ([q, k], { head, i, j }) => dotProduct([q, head, i], [k, keyHead(head), j], true),
+  scaled: elementwise(([score]) => [factor(score), `×${written(trace.layer.scale)}`]),
+  capped: elementwise(([score]) => [`${trace.layer.softcap}×tanh(`, score, ` / ${trace.layer.softcap})`]),
+  biased: elementwise(([score, bias]) => [score, " + ", factor(bias)]),
+  masked: elementwise(([score], made) => [score, `, ${HIDDEN_BECAUSE[reasonAt(made)] ?? "visible"}`]),
+  dropped: elementwise(([weight], made) =>
+    [weight, valueAt(made) || !valueAt(weight) ? ` / (1 - ${trace.layer.dropout})` : ", dropped"]),
 
-  scaled: sameCell(([score]) => times(score, written(trace.layer.scale))),
-  capped: sameCell(([score]) => `${trace.layer.softcap}×tanh(${score} / ${trace.layer.softcap})`),
-  biased: sameCell(([score, bias]) => `${score} + ${bias}`),
-  masked: sameCell(([score], value) => `${score}, ${value === -Infinity ? "hidden" : "visible"}`),
-  dropped: sameCell(([weight], value) =>
-    value ? `${weight} / (1 - ${trace.layer.dropout})` : `${weight}, dropped`),
-
-  weights({ inputs: [masked] }, head, i, j) {
-    const power = (t) => `exp(${at(masked, head, i, t)})`;
-    const sum = series(width(masked), power) + (trace.layer.sinks ? " + exp(sink)" : "");
-    return { regions: [wholeRow(masked, head, i)], text: `${power(j)} / (${sum})` };
+  weights([masked], made) {
+    const power = (t) => ["exp(", cell(masked, made.head, made.i, t), ")"];
+    const sum = sumOf(fullSize(masked)[1], heldSize(masked)[1], power);
+    const because = HIDDEN_BECAUSE[reasonAt(made)];
+    return {
+      regions: [rowOf(masked, made.head, made.i)],
+      arithmetic: because
+        ? [power(made.j), `, ${because}`]
+        : [power(made.j), " / (", sum, trace.layer.sinks ? " + exp(sink))" : ")"],
+    };
   },
 
-  mix: ({ inputs: [weights, v] }, head, i, j) => ({
-    regions: [wholeRow(weights, head, i), wholeColumn(v, keyHead(head), j)],
-    text: series(width(weights), (t) => times(at(weights, head, i, t), at(v, keyHead(head), t, j))),
-  }),
+  mix: ([weights, v], { head, i, j }) => dotProduct([weights, head, i], [v, keyHead(head), j]),
 };
+
+function sourcesOf(made) {
+  const { operation, inputs } = stepNamed(made.name);
+  return SOURCES[operation](inputs, made);
+}

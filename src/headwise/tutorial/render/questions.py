@@ -2,6 +2,7 @@
 
 from headwise.tutorial.render import head_answers as heads
 from headwise.tutorial.render import shape_answers as shapes
+from headwise.tutorial.render.scale_answer import scale
 from headwise.tutorial.render.screen import Screen
 from headwise.tutorial.render.walkthrough import introduce
 from headwise.tutorial.steps.record import TraceRecord
@@ -20,6 +21,7 @@ QUESTIONS = {  # topic: (question, answer)
     "ids": ("Is a token's id the size of its embedding?", shapes.ids),
     "reshape": ("What do the reshapes and transposes do?", shapes.reshapes),
     "output": ("Why does the output have the input's shape? Must it?", shapes.output),
+    "scale": ("Why are the scores divided by sqrt(d_k)?", scale),
 }
 
 

@@ -115,7 +115,7 @@ def _hint(screen: Screen, record: TraceRecord) -> None:
     plain = word.isascii() and word.isalnum() and len(word) < 12
     hints = [
         (f"--follow {word if plain else f'@{position}'} --head 0", "one query, number by number"),
-        ("--why list", "13 common questions, answered by computing"),
+        ("--why list", "common questions, answered by computing"),
         ("--html steps.html", "a page where each number shows what made it"),
     ]
     if record.setting.origin is None:

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+from headwise.core.problem import Problem
 from headwise.layer import Projections
+from headwise.tutorial.steps import hidden_keys
 from headwise.tutorial.steps.computation import Computation
 from headwise.tutorial.steps.layer_inputs import Setting
 
@@ -66,16 +68,13 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
                 "The model normalises each head's vector, which keeps the scores in bounds.",
             )
         case "rotated":
-            return (
-                f"{name} = {before} * cos + partner({before}) * sin",
-                "RoPE rotates pairs of features by an angle that grows with the "
-                "token's position, so that a score can tell how far apart two tokens are.",
-            )
+            return _rotation(name, before, setting)
         case "scores":
             return (
                 f"scores[h] = {before}[h] @ {step.inputs[1]}[{_key_head(p)}].T",
                 "In each head, every query (a row) is compared with every key (a column) by a dot "
-                f"product of {count(p.d_head, 'number')}. A high score is a good match.",
+                f"product of {count(p.d_head, 'number')}. A high score is a good match."
+                + _sharing(p),
             )
         case "scaled":
             return _scaling(call.options.scale, p.d_head)
@@ -92,7 +91,7 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
                 "the query, which is how such a layer knows the tokens' order.",
             )
         case "masked":
-            return f"masked = where(visible, {before}, -inf)", _masking(step.values, setting)
+            return f"masked = where(visible, {before}, -inf)", _masking(step.values, setting, call)
         case "weights":
             return "weights = softmax(masked, along n_k)", _softmax(done)
         case "dropped":
@@ -104,7 +103,8 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
             return (
                 f"z_heads[h] = {before}[h] @ v_heads[{_key_head(p)}]",
                 "Each query takes the values of its head, weighted by its row of weights, and "
-                f"adds them up: one vector of {count(p.d_value, 'number')} per query and head.",
+                f"adds them up: one vector of {count(p.d_value, 'number')} per query and head."
+                + _sharing(p),
             )
     return (
         f"concat = z_heads.swapaxes(-3, -2).reshape({_lead(setting)}{setting.x.n}, "
@@ -117,7 +117,8 @@ def _input(name: str, operation: str, setting: Setting) -> tuple[str, str]:
     of_context = name.startswith("context")
     side, prefix = (setting.source, "context_") if of_context else (setting.x, "")
     text, width = "the context" if of_context else "the text", side.vectors.shape[-1]
-    padded = f" The last {count(side.padding, 'position')} hold padding." if side.padding else ""
+    last = "position holds" if side.padding == 1 else f"{side.padding:,} positions hold"
+    padded = f" The last {last} padding." if side.padding else ""
     if operation == "tokens" and setting.origin:
         pieces = "The model's tokenizer splits {} into tokens, and may add special ones."
         return f"{name} = tokenizer({text})", pieces.format(text) + padded
@@ -179,8 +180,24 @@ def _split(name: str, before: str, shape: tuple[int, ...], setting: Setting) -> 
     return formula, sentence
 
 
+def _rotation(name: str, before: str, setting: Setting) -> tuple[str, str]:
+    assert setting.rope is not None
+    pairs, d_k = setting.rope.cos.shape[-1], setting.p.d_head
+    pair = "2i and 2i + 1" if setting.rope.interleaved else f"i and i + {pairs}"
+    rest = f" Features from {2 * pairs} on are left as they are." if 2 * pairs < d_k else ""
+    return f"{name} = rotate({before}, angle)", (
+        f"RoPE takes features {pair} as a point (a, b), and rotates it to (a cos - b sin, "
+        "a sin + b cos). The angle is the token's position times pair i's frequency, so a score "
+        f"depends on how far apart two tokens are.{rest}"
+    )
+
+
+def is_usual_scale(scale: float, d_k: int) -> bool:
+    return math.isclose(scale, d_k**-0.5, rel_tol=1e-6)
+
+
 def _scaling(scale: float, d_k: int) -> tuple[str, str]:
-    if math.isclose(scale, d_k**-0.5, rel_tol=1e-6):
+    if is_usual_scale(scale, d_k):
         return (
             f"scaled = scores / sqrt(d_k) = scores / {math.sqrt(d_k):.3g}",
             "Longer vectors give larger dot products. Dividing by sqrt(d_k) undoes that, so that "
@@ -190,20 +207,16 @@ def _scaling(scale: float, d_k: int) -> tuple[str, str]:
     return f"scaled = scores * {scale:.4g}", f"This layer scales by {scale:.4g}, {usual}."
 
 
-def _masking(masked: np.ndarray, setting: Setting) -> str:
-    hidden = masked == -np.inf
+def _masking(masked: np.ndarray, setting: Setting, call: Problem) -> str:
     rule = "A key that a query may not see scores -inf, which the softmax turns into 0."
-    if not hidden.any():
+    found = hidden_keys.reasons(masked, setting, call)
+    _, padding, later, other = (np.count_nonzero(found == code) for code in range(4))
+    parts = ["every later token"] * bool(later) + ["the padding"] * bool(padding)
+    if other:
+        parts.append(count(other, "other score") if parts else f"{other:,} of {found.size:,} scores")
+    if not parts:
         return f"{rule} Here nothing is hidden."
-    reasons = []
-    n_q, n_k = masked.shape[-2:]
-    real = n_k - setting.source.padding
-    if n_q == n_k and real > 1 and hidden[..., *np.triu_indices(n_k, 1)].all():
-        reasons.append("every later token")
-    if setting.source.padding:
-        reasons.append("the padding")
-    what = " and ".join(reasons) or f"{int(hidden.sum()):,} of {hidden.size:,} scores"
-    return f"{rule} Here the mask hides {what}."
+    return f"{rule} Here the mask hides {' and '.join(parts)}."
 
 
 def _softmax(done: Computation) -> str:
@@ -217,6 +230,15 @@ def _softmax(done: Computation) -> str:
 
 def _key_head(p: Projections) -> str:
     return "h" if p.n_heads == p.n_kv_heads else f"h // {p.n_heads // p.n_kv_heads}"
+
+
+def _sharing(p: Projections) -> str:
+    group = p.n_heads // p.n_kv_heads
+    if group == 1:
+        return ""
+    rest = "" if p.n_kv_heads == 1 else f", KV head 1 the next {group}"
+    rest += ", and so on" * (p.n_kv_heads > 2)
+    return f" KV head 0 serves query heads 0 {'and' if group == 2 else 'to'} {group - 1}{rest}."
 
 
 def _lead(setting: Setting) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from headwise.core.arrays import Array, to_numpy
 from headwise.core.errors import DENSE_LIMIT, check_dense
+from headwise.core.rope import Rope
 from headwise.layer import Projections
 
 
@@ -68,6 +69,10 @@ class Setting:
     def source(self) -> Tokens:
         """What the keys and values are made from."""
         return self.x if self.context is None else self.context
+
+    @property
+    def rope(self) -> Rope | None:
+        return next((change.q for change in self.adjustments if isinstance(change.q, Rope)), None)
 
     @property
     def lead(self) -> tuple[int, ...]:

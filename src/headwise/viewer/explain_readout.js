@@ -1,0 +1,71 @@
+// Under the stage: the arithmetic of the number that is followed, and what the pointer is on.
+
+const FIRST_TERMS = 6;
+
+const readout = {
+  numbers: new Map(), // each number written in the arithmetic, and its cell
+
+  /** `made` is a cell of the step's result, or null. */
+  showArithmetic(made) {
+    const line = byId("arithmetic"), hadFocus = line.contains(document.activeElement);
+    this.numbers.clear();
+    byId("readout").classList.toggle("whole", state.allTerms);
+    if (!made) return line.replaceChildren("Point at a number of the result to light up what made it.");
+    const { arithmetic } = sourcesOf(made);
+    line.replaceChildren(
+      element("b", {}, ...this.equation(made)), arithmetic.length ? " ← " : "", ...this.nodes(arithmetic, made));
+    if (hadFocus) line.querySelector("button")?.focus();
+  },
+
+  equation(of) {
+    const value = valueAt(of);
+    return [...cellName(of), " = ", isText(of.name) ? isolated(value) : written(value)];
+  },
+
+  nodes(part, made) {
+    if (typeof part === "string") return [part];
+    if (Array.isArray(part)) return part.flatMap((inner) => this.nodes(inner, made));
+    if (part.term) return this.sum(part, made);
+    const number = element(isText(part.name) ? "bdi" : "span", { class: "number" }, written(valueAt(part)));
+    number.classList.toggle("leads-on", stepIndex(part.name) >= 0);
+    this.numbers.set(number, part);
+    return [number];
+  },
+
+  sum({ length, held, term }, made) {
+    const shown = state.allTerms ? held : Math.min(held, FIRST_TERMS), nodes = [];
+    for (let t = 0; t < shown; t++) {
+      nodes.push(t ? " + " : "", element("span", { class: "term" }, ...this.nodes(term(t), made)));
+    }
+    if (shown < length) nodes.push(state.allTerms ? ` + ${length - held} terms that the page does not hold` : " + …");
+    if (held > FIRST_TERMS) {
+      const more = held < length ? `${held} of ${length} terms` : `all ${length} terms`;
+      const toggle = element("button", { type: "button" }, state.allTerms ? "fewer" : more);
+      toggle.addEventListener("click", () => update({ pin: made, allTerms: !state.allTerms }));
+      nodes.push(" ", toggle);
+    }
+    return nodes;
+  },
+
+  /** `pointed` is any cell, or null. Its place in the arithmetic is marked. */
+  showPointed(pointed, made) {
+    for (const [number, of] of this.numbers) number.classList.toggle("marked", sameCell(of, pointed));
+    let nodes = [];
+    if (pointed && !sameCell(pointed, made)) {
+      nodes = [...this.equation(pointed), ` · ${this.origin(pointed)}`];
+    } else if (made) {
+      const canFollow = stepNamed(made.name).inputs.length > 0;
+      nodes = [state.pin ? `Pinned.${canFollow ? " Click a lit number to follow it." : ""}` : "Click to pin it."];
+    }
+    byId("pointed").replaceChildren(...nodes);
+  },
+
+  origin({ name, i, j }) {
+    if (name === state.step) return "click to pin this one";
+    if (stepIndex(name) >= 0) return `click to follow it to step ${stepIndex(name) + 1}`;
+    if (name === "bias") return "added to the score";
+    if (name !== "angle") return "a parameter of the layer";
+    const frequency = valueAt(cell(name, null, 1, j));
+    return frequency === undefined ? "radians" : `position ${i} × ${written(frequency)} rad`;
+  },
+};
