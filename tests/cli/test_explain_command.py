@@ -102,7 +102,7 @@ def test_a_head_keeps_its_colour():
 
 def test_the_answers_are_computed():
     why = as_json("--d-model 32 --heads 4 --causal --why all")["why"]
-    assert len(why) == 13
+    assert len(why) == 14
     for topic in "split", "slice", "copy":
         ways = [
             why[topic][way]["agrees"] for way in ("per_head", "one_product", "copies", "slices")
@@ -118,6 +118,42 @@ def test_the_answers_are_computed():
     assert why["queries"]["decoding_weights"] == [4, 1, 5]
     assert run("--why 9").stdout == run("--why softmax").stdout
     assert all(topic in run("--why list").stdout for topic in why)
+
+
+def test_why_scale_measures_random_vectors_and_the_layers_own_scores():
+    data = as_json("--d-model 96 --heads 2 --pad-to 6 --why scale")
+    answer = data["why"]["scale"]
+    assert [row["d_k"] for row in answer["random"]] == [4, 48, 64, 1024]
+    for row in answer["random"]:
+        assert row["unscaled"]["std"] == pytest.approx(row["d_k"] ** 0.5, rel=0.05)
+        assert row["scaled"]["largest_weight"] < 0.5 < row["unscaled"]["largest_weight"]
+    scores = np.array(data["scores"]["values"])[:, :5, :5]
+    for row, factor in zip(answer["layer"], [1, 48**-0.5, 1 / 48], strict=True):
+        weights = np.exp(scores * factor) / np.exp(scores * factor).sum(-1, keepdims=True)
+        assert row == pytest.approx(
+            {
+                "factor": factor,
+                "std": scores.std() * factor,
+                "largest_weight": weights.max(-1).mean(),
+                "gradient": 1 - (weights**2).sum(-1).mean(),
+            }
+        )
+    assert "no query sees two keys" in run("word --why scale").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "step", "ending"),
+    [
+        ("--pad-to 6", "tokens", "The last position holds padding."),
+        ("--pad-to 7", "tokens", "The last 2 positions hold padding."),
+        ("--pad-to 7 --causal", "masked", "hides every later token and the padding."),
+        ("a --pad-to 3 --causal", "masked", "hides the padding."),
+        ("'a b' --context 'c d e' --causal", "masked", "hides every later token."),
+        ("--heads 6 --kv-heads 2", "scores", "query heads 0 to 2, KV head 1 the next 3."),
+    ],
+)
+def test_the_sentences_fit_the_input(line, step, ending):
+    assert as_json(line)[step]["sentence"].endswith(ending)
 
 
 def test_follow_gives_the_numbers_of_that_query_and_head():

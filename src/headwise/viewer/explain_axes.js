@@ -4,7 +4,8 @@ const LINE = 13; // pixels for a line of labels
 const BAND = 19;
 
 const textWidth = (() => {
-  const context = element("canvas").getContext("2d"), known = new Map();
+  const context = element("canvas").getContext("2d"),
+    known = new Map();
   context.font = `11px ${getComputedStyle(document.documentElement).getPropertyValue("--mono")}`;
   return (text) => {
     if (!known.has(text)) known.set(text, Math.ceil(context.measureText(text).width));
@@ -54,12 +55,18 @@ class Axis {
   labels(unit, scroll, length) {
     if (!this.labelled) return [];
     const needed = this.side && !this.upright ? this.indexWidth + 6 : LINE - 2;
-    const stride = 2 ** Math.max(Math.ceil(Math.log2(needed / unit)), 0), labels = [];
+    const stride = 2 ** Math.max(Math.ceil(Math.log2(needed / unit)), 0),
+      labels = [];
     let index = Math.floor(scroll / unit / stride) * stride;
     for (; index < this.size && index * unit < scroll + length; index += stride) {
-      const start = index * unit - scroll, word = this.words?.[index];
-      if (stride > 1 && start + needed - 6 > length) break;
-      const label = element("span", stride > 1 ? { class: "sparse" } : {}, element("i", {}, `${index}`));
+      const start = index * unit - scroll,
+        word = this.words?.[index];
+      if (stride > 1 && (start < -1 || start + needed - 6 > length)) continue;
+      const label = element(
+        "span",
+        stride > 1 ? { class: "sparse" } : {},
+        element("i", {}, `${index}`),
+      );
       if (word) label.append(element("bdi", { title: word }, word));
       labels.push(placed(label, this.side, start, stride * unit));
     }
@@ -68,11 +75,15 @@ class Axis {
 
   /** A band for each head in view. */
   bands(unit, scroll, length) {
-    const bands = [], shared = this.name.startsWith("kv_"), each = this.headSize;
+    const bands = [],
+      shared = this.name.startsWith("kv_"),
+      each = this.headSize;
     for (let head = 0; each && head * each < this.size; head++) {
-      const [start, stop] = [head, head + 1].map((edge) => clamp(edge * each * unit - scroll, 0, length));
+      const [start, stop] = [head, head + 1].map((edge) =>
+        clamp(edge * each * unit - scroll, 0, length),
+      );
       const names = [`${shared ? "KV " : ""}head ${head}`, `${head}`, ""];
-      const text = names.find((name) => textWidth(name) <= stop - start);
+      const text = names.find((name) => !name || textWidth(name) + 4 <= stop - start);
       const band = colourAsHead(element("span", {}, text), head, shared);
       if (stop > start) bands.push(placed(band, this.side, start, stop - start - 1));
     }

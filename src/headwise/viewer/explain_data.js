@@ -31,7 +31,8 @@ const sameCell = (a, b) => ["name", "head", "i", "j"].every((key) => a?.[key] ==
 
 /** A number or a token, or undefined where the page does not hold it. */
 function valueAt({ name, head, i, j }) {
-  const { held } = trace.arrays[name], [rows, columns] = heldSize(name);
+  const { held } = trace.arrays[name],
+    [rows, columns] = heldSize(name);
   if (i >= rows || j >= columns) return undefined;
   return isText(name) ? held[i] : held.values[((head ?? 0) * rows + i) * columns + j];
 }
@@ -55,7 +56,9 @@ const isolated = (text) => element("bdi", {}, text);
 function cellName({ name, head, i, j }) {
   const index = (axis, at) => {
     const token = isTokenAxis(axis) && !isText(name) ? tokensAlong(axis)[at] : `${at}`;
-    return token === `${at}` ? [token] : [`${at} “`, isolated(token), "”"];
+    return token === `${at}`
+      ? [token]
+      : [element("span", { class: "term" }, `${at} “`, isolated(token), "”")];
   };
   const axes = trace.arrays[name].axes.slice(-2);
   const owner = head === null ? "" : `${inKeyHeads(name) ? "KV head" : "head"} ${head}, `;

@@ -10,19 +10,26 @@ const COMFORTABLE = [22, 38];
 const LEAST_LINE = 150; // with more heads than fit at this height, the stage scrolls
 
 class Sign {
-  constructor(text) { this.text = text; }
-  extent(side) { return side ? 12 : 0; }
-  draw() { return element("span", { class: "sign" }, this.text); }
+  constructor(text) {
+    this.text = text;
+  }
+  extent(side) {
+    return side ? 12 : 0;
+  }
+  draw() {
+    return element("span", { class: "sign" }, this.text);
+  }
 }
 
-const SIGNS = {
-  project: ["@", "+"], scores: ["@"], mix: ["@"], biased: ["+"], rotated: ["↺"],
-};
+const SIGNS = { project: ["@", "+"], scores: ["@"], mix: ["@"], biased: ["+"], rotated: ["↺"] };
 
 /** Every way to break a list into rows. */
 function lineBreaks([first, ...rest]) {
   if (!rest.length) return [[first]];
-  return lineBreaks(rest).flatMap(([row, ...rows]) => [[[...first, ...row], ...rows], [first, row, ...rows]]);
+  return lineBreaks(rest).flatMap(([row, ...rows]) => [
+    [[...first, ...row], ...rows],
+    [first, row, ...rows],
+  ]);
 }
 
 /** The ways to lay out `inputs → result` for one of the result's heads. */
@@ -30,9 +37,14 @@ function equationLayouts({ name, inputs, operation }, head, style) {
   const terms = [...inputs, name].map((term, index) => {
     let own = hasHeads(term) ? head : null;
     if (own !== null && !inKeyHeads(name)) own = ownHead(term, own);
-    const matrix = new Matrix(term, own, { ...style, transposed: operation === "scores" && index === 1 });
+    const matrix = new Matrix(term, own, {
+      ...style,
+      transposed: operation === "scores" && index === 1,
+    });
     const gives = SIGNS[operation] && operation !== "rotated" ? "=" : "→";
-    return index ? [new Sign(term === name ? gives : SIGNS[operation][index - 1]), matrix] : [matrix];
+    return index
+      ? [new Sign(term === name ? gives : SIGNS[operation][index - 1]), matrix]
+      : [matrix];
   });
   if (operation === "rotated") terms.push([new Rotation(inputs[0], head)]);
   return lineBreaks(terms);
@@ -41,7 +53,9 @@ function equationLayouts({ name, inputs, operation }, head, style) {
 /** The ways to lay out a matrix and all the heads that it is split into, or merged from. */
 function splitLayouts({ name, inputs: [input], operation }, style) {
   const [parts, joined] = operation === "split" ? [name, input] : [input, name];
-  const heads = headsOf(parts), whole = new Matrix(joined, null, style), arrow = new Sign("→");
+  const heads = headsOf(parts),
+    whole = new Matrix(joined, null, style),
+    arrow = new Sign("→");
   return heads.flatMap((last) => {
     const rows = [];
     for (const head of heads) {
@@ -64,20 +78,24 @@ function extentOf(rows, side, units) {
 /** By bisection, the largest number up to `most` that fits. */
 function largestThat(fits, most) {
   if (fits(most)) return most;
-  let low = 0, high = most;
+  let low = 0,
+    high = most;
   while (high - low > 0.002) {
     const middle = (low + high) / 2;
-    if (fits(middle)) low = middle; else high = middle;
+    if (fits(middle)) low = middle;
+    else high = middle;
   }
   return low;
 }
 
-/** Tokens and features get the same unit, unless that leaves no room for the tokens' labels. */
+/** Tokens and features get one unit, unless tokens need more for their labels or their scores. */
 function unitsAlong(rows, side, room) {
   const fits = (token, feature) => extentOf(rows, side, { token, feature }) <= room[side];
   const even = largestThat((unit) => fits(unit, unit), LARGEST_UNIT);
-  if (even >= NUMBER_ROOM[0]) return { token: even, feature: even };
-  const token = largestThat((unit) => fits(unit, even * 0.6), COMFORTABLE[side]);
+  const token = largestThat((unit) => fits(unit, even * 0.4), COMFORTABLE[side]);
+  const hasTokens = rows.flat().some((term) => term.axes?.[side].kind === "token");
+  const gainsNumbers = hasTokens && even < NUMBER_ROOM[side] && token >= NUMBER_ROOM[side];
+  if (even >= LINE && !gainsNumbers) return { token: even, feature: even };
   return { token, feature: largestThat((unit) => fits(token, unit), token) };
 }
 
@@ -85,7 +103,8 @@ function unitsAlong(rows, side, room) {
 function fitUnits(rows, room) {
   const units = [0, 1].map((side) => unitsAlong(rows, side, room));
   for (const kind of ["token", "feature"]) {
-    const [height, width] = units.map((along) => along[kind]), square = Math.min(height, width);
+    const [height, width] = units.map((along) => along[kind]),
+      square = Math.min(height, width);
     const holdsNumber = height >= NUMBER_ROOM[0] && width >= NUMBER_ROOM[1];
     units[0][kind] = square;
     units[1][kind] = holdsNumber ? clamp(square, Math.min(width, COMFORTABLE[1]), width) : square;
@@ -97,24 +116,41 @@ function fitUnits(rows, room) {
 function rate(rows, units, room) {
   const matrices = rows.flat().filter((term) => term instanceof Matrix);
   const ratings = matrices.map((matrix) => {
-    const unit = [0, 1].map((side) => Math.min(matrix.fittedUnit(side, units[side]), COMFORTABLE[side]));
+    const unit = [0, 1].map((side) =>
+      Math.min(matrix.fittedUnit(side, units[side]), COMFORTABLE[side]),
+    );
     const holdsNumber = unit.every((length, side) => length >= NUMBER_ROOM[side]);
     return Math.log(unit[0] * unit[1]) + (holdsNumber ? 1 : 0) + matrix.columnAxis.rate(unit[1]);
   });
-  const overflow = Math.max(...room.map((length, side) => extentOf(rows, side, units[side]) - length), 0);
-  return ratings.reduce((sum, rating) => sum + rating) / ratings.length - 0.3 * rows.length - overflow / 10;
+  const overflow = Math.max(
+    ...room.map((length, side) => extentOf(rows, side, units[side]) - length),
+    0,
+  );
+  return (
+    ratings.reduce((sum, rating) => sum + rating) / ratings.length -
+    0.3 * rows.length -
+    overflow / 10
+  );
 }
 
 /** {rows, units} for a step. `room` is the stage's [height, width]. */
 function layOut(step, shownHead, [height, width]) {
-  const narrow = width < 600, isSplit = ["split", "merge"].includes(step.operation);
+  const narrow = width < 600,
+    isSplit = ["split", "merge"].includes(step.operation);
   let heads = [null];
   if (hasHeads(step.name) && !isSplit) {
     heads = shownHead === "all" ? headsOf(step.name) : [ownHead(step.name, shownHead)];
   }
-  const room = [Math.max(height / heads.length, narrow ? height : Math.min(height, LEAST_LINE)), width];
-  const layouts = (head) => [false, true].flatMap((upright) =>
-    (isSplit ? splitLayouts(step, { narrow, upright }) : equationLayouts(step, head, { narrow, upright })));
+  const room = [
+    Math.max(height / heads.length, narrow ? height : Math.min(height, LEAST_LINE)),
+    width,
+  ];
+  const layouts = (head) =>
+    [false, true].flatMap((upright) =>
+      isSplit
+        ? splitLayouts(step, { narrow, upright })
+        : equationLayouts(step, head, { narrow, upright }),
+    );
 
   const rated = layouts(heads.at(-1)).map((rows, index) => {
     const units = fitUnits(rows, room);

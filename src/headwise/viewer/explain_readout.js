@@ -7,14 +7,19 @@ const readout = {
 
   /** `made` is a cell of the step's result, or null. */
   showArithmetic(made) {
-    const line = byId("arithmetic"), hadFocus = line.contains(document.activeElement);
+    const line = byId("arithmetic");
     this.numbers.clear();
     byId("readout").classList.toggle("whole", state.allTerms);
-    if (!made) return line.replaceChildren("Point at a number of the result to light up what made it.");
-    const { arithmetic } = sourcesOf(made);
+    const arithmetic = made ? sourcesOf(made).arithmetic : [];
+    byId("terms").hidden = !arithmetic.some((part) => part.held > FIRST_TERMS);
+    byId("terms").setAttribute("aria-pressed", state.allTerms);
+    if (!made)
+      return line.replaceChildren("Point at a number of the result to light up what made it.");
     line.replaceChildren(
-      element("b", {}, ...this.equation(made)), arithmetic.length ? " ← " : "", ...this.nodes(arithmetic, made));
-    if (hadFocus) line.querySelector("button")?.focus();
+      element("b", {}, ...this.equation(made)),
+      arithmetic.length ? " ← " : "",
+      ...this.nodes(arithmetic),
+    );
   },
 
   equation(of) {
@@ -22,40 +27,45 @@ const readout = {
     return [...cellName(of), " = ", isText(of.name) ? isolated(value) : written(value)];
   },
 
-  nodes(part, made) {
+  nodes(part) {
     if (typeof part === "string") return [part];
-    if (Array.isArray(part)) return part.flatMap((inner) => this.nodes(inner, made));
-    if (part.term) return this.sum(part, made);
-    const number = element(isText(part.name) ? "bdi" : "span", { class: "number" }, written(valueAt(part)));
+    if (Array.isArray(part)) return part.flatMap((inner) => this.nodes(inner));
+    if (part.term) return this.sum(part);
+    const number = element(
+      isText(part.name) ? "bdi" : "span",
+      { class: "number" },
+      written(valueAt(part)),
+    );
     number.classList.toggle("leads-on", stepIndex(part.name) >= 0);
     this.numbers.set(number, part);
     return [number];
   },
 
-  sum({ length, held, term }, made) {
-    const shown = state.allTerms ? held : Math.min(held, FIRST_TERMS), nodes = [];
+  sum({ length, held, term }) {
+    const shown = state.allTerms ? held : Math.min(held, FIRST_TERMS),
+      nodes = [];
     for (let t = 0; t < shown; t++) {
-      nodes.push(t ? " + " : "", element("span", { class: "term" }, ...this.nodes(term(t), made)));
+      nodes.push(t ? " + " : "", element("span", { class: "term" }, ...this.nodes(term(t))));
     }
-    if (shown < length) nodes.push(state.allTerms ? ` + ${length - held} terms that the page does not hold` : " + …");
-    if (held > FIRST_TERMS) {
-      const more = held < length ? `${held} of ${length} terms` : `all ${length} terms`;
-      const toggle = element("button", { type: "button" }, state.allTerms ? "fewer" : more);
-      toggle.addEventListener("click", () => update({ pin: made, allTerms: !state.allTerms }));
-      nodes.push(" ", toggle);
-    }
+    if (shown < held) nodes.push(` + … (${length} terms)`);
+    else if (shown < length) nodes.push(` + ${length - held} more that the page does not hold`);
     return nodes;
   },
 
   /** `pointed` is any cell, or null. Its place in the arithmetic is marked. */
   showPointed(pointed, made) {
-    for (const [number, of] of this.numbers) number.classList.toggle("marked", sameCell(of, pointed));
+    for (const [number, of] of this.numbers)
+      number.classList.toggle("marked", sameCell(of, pointed));
     let nodes = [];
     if (pointed && !sameCell(pointed, made)) {
       nodes = [...this.equation(pointed), ` · ${this.origin(pointed)}`];
     } else if (made) {
       const canFollow = stepNamed(made.name).inputs.length > 0;
-      nodes = [state.pin ? `Pinned.${canFollow ? " Click a lit number to follow it." : ""}` : "Click to pin it."];
+      nodes = [
+        state.pin
+          ? `Pinned.${canFollow ? " Click a lit number to follow it." : ""}`
+          : "Click to pin it.",
+      ];
     }
     byId("pointed").replaceChildren(...nodes);
   },

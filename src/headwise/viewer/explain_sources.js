@@ -4,8 +4,18 @@
 
 const fullSize = (name) => trace.arrays[name].shape.slice(-2);
 const regionOf = ({ name, head, i, j }) => ({ name, head, rows: [i, i + 1], columns: [j, j + 1] });
-const rowOf = (name, head, i) => ({ name, head, rows: [i, i + 1], columns: [0, fullSize(name)[1]] });
-const columnOf = (name, head, j) => ({ name, head, rows: [0, fullSize(name)[0]], columns: [j, j + 1] });
+const rowOf = (name, head, i) => ({
+  name,
+  head,
+  rows: [i, i + 1],
+  columns: [0, fullSize(name)[1]],
+});
+const columnOf = (name, head, j) => ({
+  name,
+  head,
+  rows: [0, fullSize(name)[0]],
+  columns: [j, j + 1],
+});
 
 const factor = (of) => (valueAt(of) < 0 ? ["(", of, ")"] : of);
 
@@ -42,9 +52,10 @@ function lookup(describe) {
 }
 
 function copyOf(source, ...words) {
-  const arithmetic = valueAt(source) === undefined
-    ? [...words, ", which the page does not hold"]
-    : [source, " in ", ...words];
+  const arithmetic =
+    valueAt(source) === undefined
+      ? [...words, ", which the page does not hold"]
+      : [source, " in ", ...words];
   return { regions: [regionOf(source)], arithmetic };
 }
 
@@ -56,7 +67,8 @@ const HIDDEN_BECAUSE = {
 
 /** The pair of features that RoPE rotates a cell with, or null if it leaves the feature alone. */
 function rotatedPair(name, { head, i, j }) {
-  const { first, second } = trace.layer.rope, pair = Math.max(first.indexOf(j), second.indexOf(j));
+  const { first, second } = trace.layer.rope,
+    pair = Math.max(first.indexOf(j), second.indexOf(j));
   if (pair < 0) return null;
   const [a, b] = [first, second].map((features) => cell(name, head, i, features[pair]));
   return { a, b, angle: cell("angle", null, i, pair) };
@@ -65,7 +77,7 @@ function rotatedPair(name, { head, i, j }) {
 /** Each takes the step's inputs and one of its cells, and gives {regions, arithmetic}. */
 const SOURCES = {
   tokens: lookup(),
-  ids: lookup((token) => ["the vocabulary's number for “", token, "”"]),
+  ids: lookup((token) => ["the vocabulary's number for ", token]),
   input: lookup((id, { j }) => ["row ", id, `, column ${j} of the embedding table`]),
 
   project([x, w, biases], { i, j }) {
@@ -84,7 +96,8 @@ const SOURCES = {
   },
 
   merge([heads], { i, j }) {
-    const size = fullSize(heads)[1], head = Math.floor(j / size);
+    const size = fullSize(heads)[1],
+      head = Math.floor(j / size);
     return copyOf(cell(heads, head, i, j % size), `column ${j % size} of head ${head}`);
   },
 
@@ -94,11 +107,21 @@ const SOURCES = {
   }),
 
   rotated([x], made) {
-    const pair = rotatedPair(x, made), { gain } = trace.layer.rope;
+    const pair = rotatedPair(x, made),
+      { gain } = trace.layer.rope;
     if (!pair) return copyOf({ ...made, name: x }, `${x}: RoPE leaves this feature as it is`);
     const { a, b, angle } = pair;
     const [first, sign, second] = made.j === a.j ? ["cos", "-", "sin"] : ["sin", "+", "cos"];
-    const turned = [factor(a), `×${first}(`, angle, `) ${sign} `, factor(b), `×${second}(`, angle, ")"];
+    const turned = [
+      factor(a),
+      `×${first}(`,
+      angle,
+      `) ${sign} `,
+      factor(b),
+      `×${second}(`,
+      angle,
+      ")",
+    ];
     return {
       regions: [a, b, angle].map(regionOf),
       arithmetic: Math.abs(gain - 1) < 1e-4 ? turned : ["(", turned, `)×${written(gain)}`],
@@ -107,11 +130,20 @@ const SOURCES = {
 
   scores: ([q, k], { head, i, j }) => dotProduct([q, head, i], [k, keyHead(head), j], true),
   scaled: elementwise(([score]) => [factor(score), `×${written(trace.layer.scale)}`]),
-  capped: elementwise(([score]) => [`${trace.layer.softcap}×tanh(`, score, ` / ${trace.layer.softcap})`]),
+  capped: elementwise(([score]) => [
+    `${trace.layer.softcap}×tanh(`,
+    score,
+    ` / ${trace.layer.softcap})`,
+  ]),
   biased: elementwise(([score, bias]) => [score, " + ", factor(bias)]),
-  masked: elementwise(([score], made) => [score, `, ${HIDDEN_BECAUSE[reasonAt(made)] ?? "visible"}`]),
-  dropped: elementwise(([weight], made) =>
-    [weight, valueAt(made) || !valueAt(weight) ? ` / (1 - ${trace.layer.dropout})` : ", dropped"]),
+  masked: elementwise(([score], made) => [
+    score,
+    `, ${HIDDEN_BECAUSE[reasonAt(made)] ?? "visible"}`,
+  ]),
+  dropped: elementwise(([weight], made) => [
+    weight,
+    valueAt(made) || !valueAt(weight) ? ` / (1 - ${trace.layer.dropout})` : ", dropped",
+  ]),
 
   weights([masked], made) {
     const power = (t) => ["exp(", cell(masked, made.head, made.i, t), ")"];

@@ -23,10 +23,12 @@ const stage = {
   },
 
   render() {
-    if (this.preview?.name !== state.step || state.pin) this.preview = null;
+    const view = `${state.step} ${state.head}`;
+    if (state.pin || !this.drawnFor.startsWith(`${view} `)) this.preview = null;
     readout.showArithmetic(this.followed); // first, since its height decides the stage's
-    const node = byId("stage"), room = [node.offsetHeight - 4, node.clientWidth - 4];
-    const wanted = JSON.stringify([state.step, state.head, room, document.documentElement.dataset.theme]);
+    const node = byId("stage"),
+      room = [node.offsetHeight - 4, node.clientWidth - 4];
+    const wanted = `${view} ${room} ${document.documentElement.dataset.theme}`;
     if (wanted !== this.drawnFor) {
       this.drawnFor = wanted;
       this.draw(room);
@@ -38,23 +40,26 @@ const stage = {
   },
 
   draw(room) {
-    const node = byId("stage"), hadFocus = node.contains(document.activeElement);
+    const node = byId("stage"),
+      hadFocus = node.contains(document.activeElement);
     const { rows, units } = layOut(stepNamed(state.step), state.head, room);
     this.terms = rows.flat();
     this.matrices = this.terms.filter((term) => term instanceof Matrix);
     this.pointed = null;
-    node.replaceChildren(...rows.map((row) => {
-      const line = element("div", { class: "equation" }, ...row.map((term) => term.draw(units)));
-      const lowest = Math.min(...row.filter((term) => term.paneSize).map((term) => term.paneSize[0]));
-      line.style.setProperty("--middle", `${lowest / 2}px`);
-      return line;
-    }));
+    node.replaceChildren(
+      ...rows.map((row) => {
+        const line = element("div", { class: "equation" }, ...row.map((term) => term.draw(units)));
+        const lowest = Math.min(
+          ...row.filter((term) => term.paneSize).map((term) => term.paneSize[0]),
+        );
+        line.style.setProperty("--middle", `${lowest / 2}px`);
+        return line;
+      }),
+    );
     for (const matrix of this.matrices) {
       matrix.zoomTo(state.zoom);
       this.listen(matrix);
     }
-    if (!this.matrices.some((matrix) => matrix.has(this.preview))) this.preview = null;
-    readout.showArithmetic(this.followed);
 
     const results = this.matrices.filter(({ name }) => name === state.step);
     const result = results.find((matrix) => matrix.has(this.followed)) ?? results[0];
@@ -77,16 +82,21 @@ const stage = {
 
   /** Frame the followed number, and light its sources. */
   light() {
-    const { followed } = this, regions = followed ? sourcesOf(followed).regions : [];
+    const { followed } = this,
+      regions = followed ? sourcesOf(followed).regions : [];
     for (const box of byId("stage").querySelectorAll(".lit, .followed")) box.remove();
     for (const matrix of this.matrices) {
-      matrix.lit = regions.filter((region) => matrix.has(region)).map((region) => matrix.ranges(region)).filter(Boolean);
+      matrix.lit = regions
+        .filter((region) => matrix.has(region))
+        .map((region) => matrix.ranges(region))
+        .filter(Boolean);
       for (const ranges of matrix.lit) matrix.frame("lit", ranges);
       if (matrix.lit.length && !matrix.has(this.pointed)) {
         matrix.reveal(matrix.lit[0]);
         matrix.cursor = matrix.lit[0].map(([start]) => start);
       }
-      if (matrix.has(followed)) matrix.frame(state.pin ? "followed pinned" : "followed", matrix.ranges(regionOf(followed)));
+      if (matrix.has(followed))
+        matrix.frame(state.pin ? "followed pinned" : "followed", matrix.ranges(regionOf(followed)));
     }
     for (const term of this.terms) term.showPairOf?.(followed);
     this.point(this.pointed);
@@ -95,7 +105,8 @@ const stage = {
   /** `pointed` is a cell, or null. */
   point(pointed) {
     this.pointed = pointed;
-    if (!state.pin && pointed?.name === state.step && !sameCell(pointed, this.preview)) return this.setPreview(pointed);
+    if (!state.pin && pointed?.name === state.step && !sameCell(pointed, this.preview))
+      return this.setPreview(pointed);
     for (const box of byId("stage").querySelectorAll(".pointed")) box.remove();
     for (const matrix of this.matrices) {
       if (matrix.has(pointed)) matrix.frame("pointed", matrix.ranges(regionOf(pointed)));
@@ -125,7 +136,8 @@ const stage = {
 
   listen(matrix) {
     const { cells, pane } = matrix;
-    let since = 0, rested = null;
+    let since = 0,
+      rested = null;
     const moveTo = (place) => {
       matrix.cursor = place;
       if (!sameCell(matrix.cellAt(place), this.pointed)) this.point(matrix.cellAt(place));
@@ -135,8 +147,13 @@ const stage = {
       if (matrix.has(this.pointed) && timeStamp - since >= REST_MS) rested = this.pointed;
       since = timeStamp;
     };
-    cells.addEventListener("pointerenter", ({ timeStamp }) => { [since, rested] = [timeStamp, null]; });
-    cells.addEventListener("pointermove", (event) => { noteRest(event); track(event); });
+    cells.addEventListener("pointerenter", ({ timeStamp }) => {
+      [since, rested] = [timeStamp, null];
+    });
+    cells.addEventListener("pointermove", (event) => {
+      noteRest(event);
+      track(event);
+    });
     cells.addEventListener("pointerdown", track);
     cells.addEventListener("pointerleave", (event) => {
       // On its way to the sources, the pointer crosses other numbers. The one it rested on stays lit.
@@ -150,23 +167,36 @@ const stage = {
       track(event);
       this.choose(this.pointed);
     });
-    cells.addEventListener("wheel", (event) => {
-      if (!event.ctrlKey && !event.metaKey) return; // a pinch on a trackpad also sets ctrlKey
-      event.preventDefault();
-      this.wheel -= event.deltaMode ? event.deltaY * WHEEL_PER_ZOOM : event.deltaY;
-      if (Math.abs(this.wheel) < WHEEL_PER_ZOOM) return;
-      if (!matrix.has(this.pointed)) track(event);
-      this.zoomBy(Math.sign(this.wheel));
-      this.wheel = 0;
-    }, { passive: false });
-    pane.addEventListener("focus", () => { if (pane.matches(":focus-visible")) moveTo(matrix.cursor); });
+    cells.addEventListener(
+      "wheel",
+      (event) => {
+        if (!event.ctrlKey && !event.metaKey) return; // a pinch on a trackpad also sets ctrlKey
+        event.preventDefault();
+        this.wheel -= event.deltaMode ? event.deltaY * WHEEL_PER_ZOOM : event.deltaY;
+        if (Math.abs(this.wheel) < WHEEL_PER_ZOOM) return;
+        if (!matrix.has(this.pointed)) track(event);
+        this.zoomBy(Math.sign(this.wheel));
+        this.wheel = 0;
+      },
+      { passive: false },
+    );
+    pane.addEventListener("focus", () => {
+      if (pane.matches(":focus-visible")) moveTo(matrix.cursor);
+    });
     pane.addEventListener("keydown", (event) => {
       if (event.key === "Enter" && !event.repeat) this.choose(matrix.cellAt(matrix.cursor));
       const move = ARROWS[event.key];
       if (!move || event.altKey || event.metaKey) return; // with those, the browser's Back and Forward
       event.preventDefault();
-      moveTo(matrix.within(matrix.cursor.map((index, side) => index + move[side] * (event.shiftKey ? 10 : 1))));
-      matrix.reveal(matrix.cursor.map((index) => [index, index + 1]));
+      moveTo(
+        matrix.within(
+          matrix.cursor.map((index, side) => index + move[side] * (event.shiftKey ? 10 : 1)),
+        ),
+      );
+      matrix.reveal(
+        matrix.cursor.map((index) => [index, index + 1]),
+        false,
+      );
     });
   },
 };

@@ -16,9 +16,10 @@ function stateFromAddress() {
   const pin = place.includes(null) ? null : cell(step, place.at(-3) ?? null, ...place.slice(-2));
 
   const allFit = trace.layer.heads <= 2 && innerWidth > 700;
-  const head = given.get("head") === "all"
-    ? "all"
-    : index(given.get("head"), headsOf("weights").length) ?? (allFit ? "all" : 0);
+  const head =
+    given.get("head") === "all"
+      ? "all"
+      : (index(given.get("head"), headsOf("weights").length) ?? (allFit ? "all" : 0));
   const zoom = index(given.get("zoom"), MAX_ZOOM + 1) ?? 0;
   return consistent({ step, head, pin, zoom, allTerms: given.get("terms") === "all" });
 }
@@ -26,7 +27,10 @@ function stateFromAddress() {
 function addressOf({ step, head, pin, zoom, allTerms }) {
   const place = pin && [pin.head, pin.i, pin.j].filter((index) => index !== null).join();
   const parts = { step, head: `${head}`, pin: place, zoom, terms: allTerms && "all" };
-  return `#${Object.keys(parts).filter((key) => parts[key]).map((key) => `${key}=${parts[key]}`).join("&")}`;
+  return `#${Object.keys(parts)
+    .filter((key) => parts[key])
+    .map((key) => `${key}=${parts[key]}`)
+    .join("&")}`;
 }
 
 /** The head of a step's array that goes with a query head. */
@@ -44,18 +48,28 @@ function consistent(wanted) {
 
 const browserHistory = {
   depth: () => history.state?.depth ?? 0,
-  replace(next) { history.replaceState({ depth: this.depth() }, "", addressOf(next)); },
-  push(next) { history.pushState({ depth: this.depth() + 1 }, "", addressOf(next)); },
+  replace(next) {
+    history.replaceState({ depth: this.depth() }, "", addressOf(next));
+  },
+  push(next) {
+    history.pushState({ depth: this.depth() + 1 }, "", addressOf(next));
+  },
   back: () => history.back(),
 };
 
 /** A notebook's frame has no address of its own, and must leave the notebook's history alone. */
 const frameHistory = {
   earlier: [],
-  depth() { return this.earlier.length; },
+  depth() {
+    return this.earlier.length;
+  },
   replace() {},
-  push() { this.earlier.push(state); },
-  back() { show(this.earlier.pop()); },
+  push() {
+    this.earlier.push(state);
+  },
+  back() {
+    show(this.earlier.pop());
+  },
 };
 
 const visited = window.top === window ? browserHistory : frameHistory;
@@ -84,6 +98,7 @@ function goBack() {
 }
 
 function chooseHead(head) {
-  const { pin } = state, moves = pin && pin.head !== null && head !== "all";
+  const { pin } = state,
+    moves = pin && pin.head !== null && head !== "all";
   update({ head, pin: moves ? { ...pin, head: ownHead(pin.name, head) } : pin });
 }

@@ -45,7 +45,7 @@ def _on_random_vectors(screen: Screen, own: int, n_k: int) -> None:
         rows.append([str(d_k), f"{math.sqrt(d_k):.2f}", *cells, "<- here" * (d_k == own)])
     screen.table(rows, ">>>>>><", ["dim", "dim"])
     screen.say(
-        "Unscaled, a larger head puts nearly all the weight on one key. The softmax then saturates: "
+        "Unscaled, a larger head puts nearly all the weight on one key. The softmax saturates: "
         "a change in a score hardly moves the weights, so little gradient reaches W_q and W_k. "
         f"Dividing by d_k overshoots, towards equal weights of 1 / {n_k} = {1 / n_k:.2g}."
     )
@@ -81,7 +81,9 @@ def _on_this_layer(screen: Screen, record: TraceRecord) -> None:
         "is that of each weight by its own scaled score, w * (1 - w), summed over the row."
     )
     if record.setting.origin:
-        screen.say("Training set this model's q and k for its own factor, so its std need not be 1.")
+        screen.say(
+            "Training set this model's q and k for its own factor, so its std need not be 1."
+        )
 
 
 def _measure(scores: np.ndarray, weights: np.ndarray) -> dict[str, float]:

@@ -213,7 +213,9 @@ def _masking(masked: np.ndarray, setting: Setting, call: Problem) -> str:
     _, padding, later, other = (np.count_nonzero(found == code) for code in range(4))
     parts = ["every later token"] * bool(later) + ["the padding"] * bool(padding)
     if other:
-        parts.append(count(other, "other score") if parts else f"{other:,} of {found.size:,} scores")
+        parts.append(
+            count(other, "other score") if parts else f"{other:,} of {found.size:,} scores"
+        )
     if not parts:
         return f"{rule} Here nothing is hidden."
     return f"{rule} Here the mask hides {' and '.join(parts)}."
