@@ -1,4 +1,4 @@
-"""Time and memory of `survey`, its explorer, and `summarize` on long sequences."""
+"""Time and memory of `survey`, its explorer, `attribute`, and `summarize` on long sequences."""
 
 import shutil
 import statistics
@@ -50,6 +50,28 @@ def survey_memory(tokens: int = 8000) -> Record:
         "inputs": f"Peak memory, survey of SmolLM2-135M on {tokens:,} tokens",
         "value": peak / 2**30,
         "unit": "GiB",
+    }
+
+
+def attribution_time(tokens: int = 1000, pairs: int = 3) -> Record:
+    """Every head's first-order effect, with a source, against a plain pass with SDPA.
+
+    Both keep only the last token's logits, so the layers take nearly all of the time.
+    """
+    model, ids = pretrained.load_model(MODEL), _token_ids(tokens)
+    inputs = {"input_ids": ids, "logits_to_keep": 1, "use_cache": False}
+    source = inputs | {"input_ids": ids.flip(1)}
+    ours = partial(headwise.attribute, model, lambda out: out.logits[0, -1, 0], inputs, source)
+    plain = torch.no_grad()(partial(model, **inputs))
+    ours(), plain()
+    times = timing.alternate(ours, plain, pairs)
+    return {
+        "inputs": f"Gradient attribution of all heads of SmolLM2-135M on {tokens:,} tokens",
+        "value": 1 / times["ratio"],
+        "unit": "times a forward pass with SDPA",
+        "attribute_seconds": times["our_seconds"],
+        "plain_seconds": times["their_seconds"],
+        "pairs": pairs,
     }
 
 

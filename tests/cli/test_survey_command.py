@@ -132,7 +132,7 @@ def test_heads_are_ranked_by_their_effect_on_a_target(
 
     def metric(output):
         x = logits(output.logits)
-        return x[first] - x[other[0]] if other else x.log_softmax(0)[first]
+        return x[first] - x[other[0]] if other else x.double().softmax(0)[first].logit()
 
     start = {"decoder_input_ids": torch.tensor([[0]])} if kind == "t5" else {}
     encode = tiny.tokenizer(specials=kind != "gpt2")
@@ -154,7 +154,7 @@ def test_effects_reach_the_table_the_csv_and_the_explorer(run):
     assert lines[2].split()[:2] == ["head", "effect"]
     assert lines[3].split()[:2] == [f"1.{first['head']}", f"{float(first['effect']):+.3f}"]
     for shown in " ".join(lines), Path("page.html").read_text():
-        assert "first-order change in the log-probability of" in shown
+        assert "first-order change in the log-odds of" in shown
 
 
 def test_an_image_has_another_image_as_its_contrast(run):

@@ -8,9 +8,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import headwise
-from headwise.heads import progress
+from headwise.heads import pretrained, progress
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-3}
+GPT2 = "openai-community/gpt2"
 both_methods = pytest.mark.parametrize("method", ["gradient", "patch"])
 PAIR = {"input_ids": tiny.ids(2, 6)}, {"input_ids": tiny.ids(2, 6, seed=1)}
 
@@ -72,13 +73,15 @@ def test_a_frozen_classifier_in_any_grad_mode(context, method):
 
 
 @both_methods
-def test_layers_come_in_the_order_given_and_an_unused_one_has_no_effect(method):
+def test_layers_come_in_the_order_given_and_an_unused_one_is_empty(method):
     model = tiny.build("gpt2")
     model.spare = tiny.build("gpt2").transformer.h[0]
     whole = headwise.attribute(model, last_logit, *PAIR, method)
     some = headwise.attribute(model, last_logit, *PAIR, method, [1, "transformer.h.0.attn"])
     assert_close(some, [whole[1], whole[0]])
-    assert torch.equal(whole[2], torch.zeros(4))
+    assert whole[2].shape == (0,)
+    with pytest.raises(ValueError, match="layer 2 makes no attention call"):
+        headwise.attribute(model, last_logit, *PAIR, method, [1, 2])
 
 
 @both_methods
@@ -176,3 +179,40 @@ def test_only_a_long_run_shows_progress(seconds, monkeypatch, capsys):
     headwise.attribute(tiny.build("gpt2"), last_logit, *PAIR, "patch")
     out, err = capsys.readouterr()
     assert not out and (not err if seconds else "1/8" in err and "8/8" in err)
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@torch.no_grad()
+def test_gpt2_has_the_published_heads_of_the_indirect_object_task():
+    """The prompts and figures are those of TransformerLens's activation patching demo."""
+    model, tokenizer = pretrained.load_model(GPT2), pretrained.load_tokenizer(GPT2)
+    stories = [
+        ("When John and Mary went to the shops,", "the bag"),
+        ("When Tom and James went to the park,", "the ball"),
+        ("When Dan and Sid went to the shops,", "an apple"),
+        ("After Martin and Amy went to the park,", "a drink"),
+    ]
+    texts = [f"<|endoftext|>{a} {a.split()[i]} gave {b} to" for a, b in stories for i in (1, 3)]
+    ids = tokenizer(texts, return_tensors="pt").input_ids
+    swapped = ids[torch.arange(8) ^ 1]
+    # Both begin with the same ten tokens, which patching cannot change.
+    shared = {
+        "past_key_values": model.transformer(ids[:, :10]).past_key_values,
+        "logits_to_keep": 1,
+    }
+    clean, corrupted = ({"input_ids": x[:, 10:], **shared} for x in (ids, swapped))
+
+    def difference(output):
+        logits = output.logits[:, -1]
+        return (logits[range(8), swapped[:, 10]] - logits[range(8), ids[:, 10]]).mean()
+
+    gap = 2 * 3.5519  # swapping the names negates the published metric
+    published = {(5, 5): 0.3435, (8, 6): 0.3186, (8, 10): 0.2779, (10, 7): -0.4799}
+    exact = headwise.attribute(model, difference, corrupted, clean, "patch", layers=[5, 8, 10])
+    found = {
+        (i, h): x.item() / gap
+        for i, row in zip([5, 8, 10], exact, strict=True)
+        for h, x in enumerate(row)
+    }
+    leading = sorted(found, key=lambda head: -abs(found[head]))[:4]
+    assert {head: found[head] for head in leading} == pytest.approx(published, abs=1e-4)

@@ -17,7 +17,7 @@ with needs_extra("models"):
 from headwise.compat.acceleration import attention_modules
 from headwise.heads import input_checks, progress
 from headwise.heads.interventions import EditedLayer, edit
-from headwise.heads.recorder import choose_layers, declared_heads, evaluating
+from headwise.heads.recorder import choose_layers, evaluating
 
 __all__ = ["attribute"]
 
@@ -49,23 +49,24 @@ def attribute(
         layers: Indices or names of attention modules, as in `survey`. All, by default.
 
     Returns:
-        For each of `layers`, in that order, a CPU tensor of (heads,).
+        For each of `layers`, in that order, a CPU tensor of (heads,). Without `layers`, that of a
+        layer that makes no attention call is empty.
     """
     if method not in METHODS:
         raise ValueError(f"method must be 'gradient' or 'patch', not {method!r}")
     if not callable(metric):
         raise TypeError(f"metric must be a function of the model's output, not {metric!r}")
     with evaluating(model):
-        modules = attention_modules(model)
-        chosen = choose_layers(list(modules), layers)
+        chosen = choose_layers(list(attention_modules(model)), layers)
         inputs = _checked(model, "inputs", inputs)
         source = None if source is None else _checked(model, "source", source)
         if not chosen:
             return []
         _, effects = Experiment(model, metric, inputs, chosen, source).run(method)
-    heads = [declared_heads(module) or 0 for module in modules.values()]
+    if layers is not None and (idle := [index for index in chosen if index not in effects]):
+        raise ValueError(f"layer {idle[0]} makes no attention call on these inputs; leave it out")
     dtype = torch.float64 if _has_float64(model) else torch.float32
-    return [effects.get(index, torch.zeros(heads[index])).to(dtype) for index in chosen]
+    return [effects.get(index, torch.zeros(0)).to(dtype) for index in chosen]
 
 
 class Experiment:
@@ -152,7 +153,7 @@ class Experiment:
             advance()
             if value.requires_grad:
                 # Activation checkpointing runs layers again, and must get the same graph.
-                with edit(self._model, lambda _, z: z + anchor.to(z), self._layers):
+                with self._editing(lambda _, __, z: z + anchor.to(z)):
                     torch.autograd.grad(value, anchor, allow_unused=True)
             if not terms:
                 raise ValueError(
@@ -195,16 +196,24 @@ class Experiment:
         )
 
     def _forward(self, inputs: Mapping[str, Any], change: PerCall) -> Any:
-        shapes = self._shapes = {}
+        # A model that samples draws the same numbers in every pass.
+        devices = list({x.device for x in self._model.parameters() if x.is_cuda})
+        with self._editing(change) as self._shapes, torch.random.fork_rng(devices):
+            return self._model(**{name: _fresh(x) for name, x in inputs.items()})
+
+    @contextmanager
+    def _editing(self, change: PerCall) -> Iterator[dict[int, list[torch.Size]]]:
+        """Gives the shapes of the chosen layers' outputs, which grow as the pass goes on."""
+        shapes: dict[int, list[torch.Size]] = {}
 
         def numbered(layer: EditedLayer, z: Tensor) -> Any:
+            if layer.index not in self._layers:
+                return None
             shapes.setdefault(layer.index, []).append(z.shape)
             return change(layer.index, len(shapes[layer.index]) - 1, z)
 
-        # A model that samples draws the same numbers in every pass.
-        devices = {x.device for x in self._model.parameters() if x.is_cuda}
-        with edit(self._model, numbered, self._layers), torch.random.fork_rng(list(devices)):
-            return self._model(**{name: _fresh(x) for name, x in inputs.items()})
+        with edit(self._model, numbered):
+            yield shapes
 
 
 def _checked(model: torch.nn.Module, what: str, given: Any) -> dict[str, Any]:

@@ -16,13 +16,7 @@ from headwise import hooks
 from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.heads.capture import four_axes
 from headwise.heads.kinds import Kinds
-from headwise.heads.recorder import (
-    LayerCall,
-    choose_layers,
-    declared_heads,
-    find_layer,
-    record_pass,
-)
+from headwise.heads.recorder import LayerCall, choose_layers, find_layer, record_pass
 
 __all__ = ["ablate", "edit"]
 
@@ -60,12 +54,13 @@ def edit(
         modules = attention_modules(model)
         names = list(modules)
         indices = {modules[names[index]]: index for index in choose_layers(names, layers)}
-        kinds = Kinds(model, modules)
+        kinds, attended = Kinds(model, modules), set()
 
         def hook(
             attention: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any
         ) -> Any:
             result, index = attention(q, k, v, **options), indices[module]
+            attended.add(index)
             out, *lse = result if options.get("return_lse") else (result,)
             kind = kinds.of(names[index], q.shape[-2], k.shape[-2])
             out = _edited(fn, EditedLayer(index, names[index], kind), out)
@@ -74,6 +69,12 @@ def edit(
         # On every thread, since streaming generation runs the model on one of its own.
         with kinds.watching(), hooks.register(indices, hook, all_threads=True):
             yield model
+        for index in () if layers is None else sorted(set(indices.values()) - attended):
+            if kinds.was_entered(names[index]):
+                raise ValueError(
+                    f"layer {index}, {names[index]!r}, ran without an attention call that headwise "
+                    "can see, so its heads were not changed; it may compute attention by itself"
+                )
 
 
 def _edited(fn: Edit, layer: EditedLayer, out: Tensor) -> Tensor:
@@ -160,8 +161,10 @@ def _by_layer(modules: Mapping[str, Any], heads: Iterable[Any]) -> dict[int, lis
         layer, head = _as_pair(given)
         index, head = find_layer(names, layer), as_int("a head", head, 0)
         chosen.setdefault(index, set()).add(head)
-        if count := declared_heads(modules[names[index]]):
-            _check_heads(index, [head], count)  # others are checked when they first run
+        module = modules[names[index]]
+        for attribute in "num_heads", "num_attention_heads", "n_heads":
+            if isinstance(count := getattr(module, attribute, None), int):
+                _check_heads(index, [head], count)  # others are checked when they first run
     return {index: sorted(heads) for index, heads in chosen.items()}
 
 

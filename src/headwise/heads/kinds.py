@@ -25,11 +25,12 @@ class Kinds:
 
     def __init__(self, model: torch.nn.Module, modules: Mapping[str, torch.nn.Module]) -> None:
         self._watched = {name: [module] for name, module in modules.items()}
+        self._take_a_context = {name for name, x in modules.items() if _names_a_context(x)}
         attending = set(modules.values())
         for name, module in modules.items():  # a module may get q, k and v from its parent
             parent = model.get_submodule(name.rpartition(".")[0])
             inside = len(attending.intersection(parent.modules()))
-            if inside == 1 and parent is not module and not _names_a_context(module):
+            if inside == 1 and parent is not module and name not in self._take_a_context:
                 self._watched[name].append(parent)
         self._contexts: dict[tuple[int, int], tuple[int, ...] | None] = {}  # by thread and module
 
@@ -48,13 +49,19 @@ class Kinds:
         reads_context = any(
             shape is not None and (n_q != n_k or not shape or n_k in shape) for shape in shapes
         )
+        # diffusers sets this flag on a module that may take a context, even if it gets none.
+        flagged = getattr(module, "is_cross_attention", False) and name not in self._take_a_context
         cross = (
             reads_context
+            or flagged
             or n_q > n_k
-            or getattr(module, "is_cross_attention", False)
             or _CROSS.search(f"{name} {type(module).__name__}")
         )
         return "cross" if cross else "self"
+
+    def was_entered(self, name: str) -> bool:
+        """Whether this module has been called, on any thread."""
+        return any(module == id(self._watched[name][0]) for _, module in tuple(self._contexts))
 
     def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Keep the context's leading axes: () if they tell nothing, None without a context."""

@@ -54,12 +54,6 @@ def choose_layers(names: list[str], layers: Any) -> list[int]:
     return [find_layer(names, layer) for layer in (layers if several else [layers])]
 
 
-def declared_heads(module: Any) -> int | None:
-    """How many heads a module says that it has. Only a call tells for certain."""
-    counts = (getattr(module, x, None) for x in ("num_heads", "num_attention_heads", "n_heads"))
-    return next((count for count in counts if isinstance(count, int)), None)
-
-
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
     """On the fast path, with no dropout, no gradients and no update of running statistics."""

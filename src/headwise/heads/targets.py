@@ -23,9 +23,10 @@ class Choice(NamedTuple):
 
 
 class Target:
-    """The log-probability of one token or label, or its logit minus that of another.
+    """The log-odds of one token or label, or its logit minus that of another.
 
-    The token is the next one, the masked one, or the first of an encoder-decoder's reply.
+    The token is the next one, the masked one, or the first of an encoder-decoder's reply. Unlike
+    a probability, neither metric flattens out where the model is sure.
     """
 
     def __init__(
@@ -50,19 +51,19 @@ class Target:
         if len({choice.index for choice in self._choices}) < len(words):
             raise ValueError(f"--target and --versus are both {self._choices[0].name!r}")
         independent = getattr(model.config, "problem_type", None) == "multi_label_classification"
-        self._normalised = len(words) == 1 and len(logits) > 1 and not independent
+        self._against_rest = len(words) == 1 and len(logits) > 1 and not independent
 
     def __call__(self, output: Any) -> Tensor:
         logits = self._logits(output)
         first, *other = (choice.index for choice in self._choices)
-        if self._normalised:
-            return logits.log_softmax(-1)[first]
+        if self._against_rest:
+            return logits[first] - torch.cat([logits[:first], logits[first + 1 :]]).logsumexp(0)
         return logits[first] - logits[other].sum()
 
     def measure(self, layers: list[int], method: str) -> tuple[dict[str, Any], Effects]:
         """A record of the metric, and each head's effect on it."""
         first, *other = (choice.name for choice in self._choices)
-        metric = f"the {'log-probability' if self._normalised else 'logit'} of {first!r}"
+        metric = f"the {'log-odds' if self._against_rest else 'logit'} of {first!r}"
         metric += "".join(f" minus that of {name!r}" for name in other)
         with evaluating(self._model):
             on_contrast = None if self._source is None else self(self._model(**self._source)).item()
