@@ -8,7 +8,7 @@ from headwise import backends
 from headwise.core.arrays import to_numpy
 from headwise.heads import scores
 from headwise.heads.capture import Capture
-from headwise.heads.layers import Layer, Layers, title
+from headwise.heads.layers import Effects, Layer, Layers, title
 from headwise.heads.model_inputs import Sources
 from headwise.viewer import explorer
 from headwise.viewer.text import plain_numbers
@@ -18,12 +18,9 @@ _ZOOM_BATCH = 2**22  # how many weights are held at a time
 
 
 def gather(
-    layers: Layers, sources: Sources, entry: int, size: int, effects: Any = None
+    layers: Layers, sources: Sources, entry: int, size: int, effects: Effects | None
 ) -> dict[str, Any]:
-    """The data of a page of at most about `size` bytes, for one batch entry.
-
-    `effects` has a `description`, and `values`: for each layer's index, a number for each head.
-    """
+    """The data of a page of at most about `size` bytes, for one batch entry."""
     if not len(layers):
         raise ValueError("this survey has no layers to show; leave layers= out")
     calls = [layer._kept.entry(entry) for layer in layers]
@@ -35,7 +32,7 @@ def gather(
             sequences[key] = {"side": side, **sources.describe(layer.name, side, real, entry)}
         return list(sequences).index(key)
 
-    described, measured = [], effects.values if effects else {}
+    described = []
     for layer in layers:
         query_side, key_side = sources.sides(layer.name, layer.kind)
         described.append(
@@ -43,10 +40,11 @@ def gather(
                 "title": title(layer),
                 "name": layer.name,
                 "kind": layer.kind,
+                "stack": sources.stack(layer.name, layer.kind),
                 "heads": layer.heads,
                 "scores": {name: plain_numbers(x.numpy()) for name, x in layer.scores.items()},
                 "labels": layer.labels,
-                "effects": plain_numbers(measured.get(layer.index, [None] * layer.heads)),
+                "effects": plain_numbers(effects.values[layer.index]) if effects else None,
                 "queries": sequence(layer, query_side, layer._real_queries),
                 "keys": sequence(layer, key_side, layer._real_keys),
             }
@@ -60,7 +58,7 @@ def gather(
         "sequences": list(sequences.values()),
         "layers": described,
     }
-    room = size - len(explorer.render(data))
+    room = size - len(explorer.render(data).encode())
     plans = explorer.plan([call.shape[1:] for call in calls], room)
     for layer, call, plan, fields in zip(layers, calls, plans, described, strict=True):
         fields.update(_dense(call, plan.dense) if plan.dense else _pooled(layer, call, entry, plan))
@@ -90,6 +88,18 @@ def zoom(layer: Layer, head: int, entry: int, queries: range, keys: range) -> di
     hidden = _hidden(call, largest[None], rows, columns)[0]
     mean = total / np.diff(rows)[:, None]
     return {"max": np.where(hidden, -1, largest), "sum": np.where(hidden, -1, mean).astype("f4")}
+
+
+def pair(layer: Layer, entry: int, query: int, key: int) -> np.ndarray:
+    """Every head's weight from one query to one key; -1 is hidden."""
+    call = layer._kept.entry(entry)
+    _, _, n_q, n_k = call.shape
+    for what, at, n in ("query", query, n_q), ("key", key, n_k):
+        if not 0 <= at < n:
+            raise ValueError(f"there is no {what} {at}; give 0 to {n - 1}")
+    weights = to_numpy(call.weights([query]))[0, :, 0, key].astype(np.float32)
+    seen = call.sees(np.array([query]), np.array([key]))[0, :, 0]
+    return np.where((weights == 0) & ~seen, -1, weights)
 
 
 def _dense(call: Capture, dtype: str) -> dict[str, Any]:

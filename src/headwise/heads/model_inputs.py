@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from headwise.core.arrays import to_numpy
+from headwise.heads.spelling import spell
 
 _NOT_TEXT = re.compile("vision|visual|audio")
 _LONGEST_SIDE = 512  # of an image in a page
-_BROKEN, _CONTINUED = "\N{REPLACEMENT CHARACTER}", "\N{MIDDLE DOT}"
-_MOST_PIECES = 8
 
 
 class Sources:
@@ -41,6 +40,14 @@ class Sources:
         """Those of a module's queries and of its keys."""
         side = "decoder" if self._two_sided and "decoder" in name.split(".") else "input"
         return side, "input" if kind == "cross" else side
+
+    def stack(self, name: str, kind: str) -> dict[str, Any] | None:
+        """Where a module of an encoder-decoder lies: its part, and its block if its name tells."""
+        if not self._two_sided:
+            return None
+        side, _ = self.sides(name, kind)
+        part = "cross" if kind == "cross" else "decoder" if side == "decoder" else "encoder"
+        return {"part": part, "block": next(filter(str.isdigit, name.split(".")), None)}
 
     def ids(self, name: str, side: str, shape: tuple[int, ...]) -> np.ndarray | None:
         """The token ids, if they are what this module has (batch, n) of."""
@@ -77,31 +84,6 @@ class Sources:
         picture = _picture(pixels[entry, :, : rows * height, : columns * width])
         image = {"rows": rows, "columns": columns, "first": extra, "pixels": picture}
         return {"unit": "patch", "labels": labels, "image": image}
-
-
-def spell(tokenizer: Any, ids: list[int]) -> list[str]:
-    """Each token as it reads in the text, with the space before it."""
-    # Decoded alone, a token loses what says whether it begins a word; after another it does not.
-    anchor = tokenizer.encode("a", add_special_tokens=False)[:1]
-    options = {"skip_special_tokens": False, "clean_up_tokenization_spaces": False}
-    lead = tokenizer.decode(anchor, **options)
-    spellings = {}
-    for token in set(ids):
-        piece = tokenizer.convert_ids_to_tokens(token) if 0 <= token < len(tokenizer) else None
-        text = tokenizer.decode([*anchor, token], **options).removeprefix(lead) if piece else ""
-        spellings[token] = text or piece or f"[{token}]"
-    spelled = [spellings[token] for token in ids]
-
-    # A byte-level tokenizer cuts some characters up. The first piece shows the whole character.
-    for start in range(len(ids)):
-        if _BROKEN not in spelled[start]:
-            continue
-        for stop in range(start + 2, min(start + _MOST_PIECES, len(ids)) + 1):
-            whole = tokenizer.decode([*anchor, *ids[start:stop]], **options).removeprefix(lead)
-            if _BROKEN not in whole:
-                spelled[start:stop] = [whole, *[_CONTINUED] * (stop - start - 1)]
-                break
-    return spelled
 
 
 def _local_tokenizer(name: str) -> Any:

@@ -1,19 +1,21 @@
 """The explorer, served to this machine alone, with exact weights computed as they are asked for."""
 
+import secrets
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 from headwise.core.errors import needs_extra
 
 with needs_extra("serve", "fastapi", "uvicorn"):
     import uvicorn
-    from fastapi import FastAPI, HTTPException
+    from fastapi import FastAPI, HTTPException, Query, Request
     from fastapi.middleware.trustedhost import TrustedHostMiddleware
     from fastapi.responses import HTMLResponse, Response
 
 from headwise.heads import explorer_data
+from headwise.heads.layers import Layer
 from headwise.heads.survey import Survey
 from headwise.viewer.page import to_json
 
@@ -21,11 +23,31 @@ HOST = "127.0.0.1"
 
 
 def create_app(survey: Survey) -> Any:
-    page, layers = survey._page(live=True), list(survey.layers)
+    run = secrets.token_hex(8)  # a page that another run sent must not show this run's weights
+    page, layers = survey._page(live=run), list(survey.layers)
     one_at_a_time = threading.Lock()  # each request already uses every core
     app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from elsewhere
+
+    @app.middleware("http")
+    async def name_the_run(request: Request, respond: Any) -> Any:
+        response = await respond(request)
+        response.headers.update({"Headwise-Run": run, "Cache-Control": "no-store"})
+        return response
+
     # A site can point its own name at this address; its Host header gives it away.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])
+
+    def layer_at(place: int) -> Layer:
+        if not 0 <= place < len(layers):
+            raise ValueError(f"there is no layer {place}; give 0 to {len(layers) - 1}")
+        return layers[place]
+
+    def reply(compute: Callable[[], Any]) -> Response:
+        try:
+            with one_at_a_time:
+                return Response(to_json(compute()), media_type="application/json")
+        except ValueError as error:
+            raise HTTPException(422, str(error)) from None
 
     @app.get("/")
     def explorer() -> Response:
@@ -34,14 +56,13 @@ def create_app(survey: Survey) -> Any:
     @app.get("/weights")
     def weights(layer: int, head: int, q0: int, q1: int, k0: int, k1: int) -> Response:
         """`layer` counts the page's layers. The ranges are half-open."""
-        if not 0 <= layer < len(layers):
-            raise HTTPException(422, f"there is no layer {layer}; give 0 to {len(layers) - 1}")
-        try:
-            with one_at_a_time:
-                cells = explorer_data.zoom(layers[layer], head, 0, range(q0, q1), range(k0, k1))
-        except ValueError as error:
-            raise HTTPException(422, str(error)) from None
-        return Response(to_json(cells), media_type="application/json")
+        queries, keys = range(q0, q1), range(k0, k1)
+        return reply(lambda: explorer_data.zoom(layer_at(layer), head, 0, queries, keys))
+
+    @app.get("/pair")
+    def pair(layer: Annotated[list[int], Query()], query: int, key: int) -> Response:
+        """For each `layer` that is given, every head's weight from `query` to `key`."""
+        return reply(lambda: [explorer_data.pair(layer_at(x), 0, query, key) for x in layer])
 
     return app
 

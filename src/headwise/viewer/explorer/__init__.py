@@ -10,15 +10,14 @@ from headwise.viewer import page
 FILE_SIZE = 24_000_000
 NOTEBOOK_SIZE = 8_500_000
 
-_PARTS = (
-    "explorer.html",
-    "explorer.css",
-    "explorer_data.js",
-    "explorer_overview.js",
-    "explorer_map.js",
-    "explorer_tokens.js",
-    "explorer.js",
+_SCRIPTS = (
+    *("redraw", "data", "labels", "weights", "server", "shown", "measures"),  # the numbers
+    *("view", "state", "address"),  # what the user has chosen
+    *("navigation", "overview", "head", "plot", "map", "picture", "tokens", "search", "reading"),
+    *("csv", "figures"),  # what can be saved
+    "main",
 )
+_PARTS = [f"explorer/{name}" for name in ("body.html", "style.css", *(f"{x}.js" for x in _SCRIPTS))]
 _GRIDS = 256, 128, 64, 32, 16, 8, 4, 2, 1
 _SHARE_FOR_MAPS = 0.4  # the rest of a pooled layer's room goes to each query's strongest keys
 _MOST_TOP_KEYS = 16

@@ -1,0 +1,38 @@
+// The chosen head's name and scores.
+
+function scoreLine(head, name) {
+  const { colour, unit, about } = SCORES[name],
+    value = head.scores[name];
+  const term = element("dt", { title: `Mean ${about}` }, scoreName(name));
+  if (unit)
+    return [
+      term,
+      element("dd", { class: "wide" }, formatScore(value), value === null ? "" : ` ${unit}`),
+    ];
+  const style = `--role: var(--${colour}); --share: ${100 * value}%`;
+  return [term, element("dd", { class: "bar", style }), element("dd", {}, formatScore(value))];
+}
+
+function effectLine({ effect }) {
+  if (data.effect === null) return [];
+  return [
+    element("dt", { title: data.effect }, "effect"),
+    element("dd", { class: "wide" }, formatEffect(effect)),
+  ];
+}
+
+const drawHead = memo((head) => {
+  const { layer, labels } = head;
+  setText("head-title", headName(head));
+  setText("head-kind", layerDescription(layer));
+  setText("head-module", layer.name);
+  byId("head-module").title = layer.name;
+  byId("head-labels").replaceChildren(
+    ...labels.map((role) => element("span", { class: "label" }, badge(role), scoreName(role))),
+  );
+  const names = Object.keys(SCORES).filter((name) => head.scores[name] !== null);
+  byId("scores").replaceChildren(
+    ...effectLine(head),
+    ...names.flatMap((name) => scoreLine(head, name)),
+  );
+});
