@@ -25,6 +25,7 @@ SMALL = {
     "eos_token_id": 1,
 }
 GROUPED = {**SMALL, "num_key_value_heads": 2, "head_dim": 8}
+DISENTANGLED = {**SMALL, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
 T5 = {"vocab_size": 9, "d_model": 12, "d_kv": 5, "d_ff": 8, "num_layers": 2, "num_heads": 3}
 
 
@@ -66,13 +67,17 @@ def steps(folder, *flags):
         ("gemma2", {**GROUPED, "attn_logit_softcapping": 0.5}, ["q_rotated", "capped"]),
         ("gpt_neox", {**SMALL, "hidden_size": 64}, ["q_rotated"]),
         ("opt", {**SMALL, "ffn_dim": 8, "word_embed_proj_dim": 24, "init_std": 0.3}, []),
+        ("mpnet", SMALL, ["biased"]),
+        ("deberta-v2", {**DISENTANGLED, "share_att_key": True}, ["biased"]),
+        ("falcon", {**SMALL, "alibi": True, "multi_query": False}, ["biased"]),
     ],
 )
 def test_follows_a_models_layer(tmp_path, kind, settings, extra):
     model = saved(tmp_path, kind, settings)
     data = steps(tmp_path, "--layer", "1", "--pad-to", "7", "--why", "all", "--follow", "cat")
     assert data["tokens"] == [*WORDS[3:8], "<pad>", "<pad>"]
-    assert [n for n in ("q_normed", "q_rotated", "capped") if n in data] == extra
+    assert [n for n in ("q_normed", "q_rotated", "capped", "biased") if n in data] == extra
+    assert data["masked"][0][0][5:] == [None, None]
     own = model(torch.tensor([[3, 4, 5, 6, 7]]), output_attentions=True).attentions[1][0]
     np.testing.assert_allclose(np.array(data["weights"])[:, :5, :5], own.detach(), atol=1e-4)
     assert data["why"]["split"]["per_head"]["agrees"]
@@ -115,7 +120,8 @@ def test_a_pretrained_model_with_its_own_tokenizer():
         ("bert", SMALL, ["--pad-to", "17"], "16 positions"),
         ("bert", SMALL, ["--context", "a dog"], "no cross-attention"),
         ("t5", T5, ["a " * 5000], "over the limit"),
-        ("mpnet", SMALL, [], "MPNet"),
+        ("bloom", SMALL, [], "computes its attention itself"),
+        ("deberta", DISENTANGLED, [], "one linear projection"),
         ("olmo2", GROUPED, [], "changes its queries or keys"),
     ],
 )

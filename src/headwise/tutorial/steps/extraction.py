@@ -12,7 +12,10 @@ import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from headwise import reference
+from headwise.core import problem
 from headwise.core.arrays import is_tensor
+from headwise.core.options import Options
 from headwise.core.rope import Rope
 from headwise.heads.recorder import evaluating
 from headwise.hooks import register
@@ -20,10 +23,11 @@ from headwise.layer import Projections, merge_heads, project, split_heads
 from headwise.tutorial.steps.layer_inputs import Adjustment, Setting, Tokens, to_float64
 from headwise.tutorial.steps.record import MODEL_TOLERANCE
 
+_HIDING_BIAS = -1e30  # some models add their mask to a bias, as the lowest float32
 _SEPARATE = {
-    "q": ("q", "q_proj", "query", "q_lin", "q_attn", "wq"),
-    "k": ("k", "k_proj", "key", "k_lin", "wk"),
-    "v": ("v", "v_proj", "value", "v_lin", "wv"),
+    "q": ("q", "q_proj", "query", "q_lin", "q_attn", "wq", "query_proj"),
+    "k": ("k", "k_proj", "key", "k_lin", "wk", "key_proj"),
+    "v": ("v", "v_proj", "value", "v_lin", "wv", "value_proj"),
 }
 
 
@@ -94,7 +98,8 @@ class _Observer:
 
     def _project(self, linear: Any, args: tuple[Any, ...]) -> None:
         if not self.heads and linear in self.names:
-            self.linears[self.names[linear]] = _linear_of(linear, args[0][0])
+            # Its first call is on the tokens. DeBERTa's second is on the position embeddings.
+            self.linears.setdefault(self.names[linear], _linear_of(linear, args[0][0]))
         elif self.heads and self.output_module is None and torch.equal(args[0], self.merged):
             self.output_module = linear
 
@@ -140,13 +145,28 @@ def _rebuild(seen: _Observer) -> Setting:
         raise _UnsupportedLayer("it changes its queries or keys beyond a per-head norm and RoPE")
     if factor != 1:
         options["scale"] = float(factor * (options.get("scale") or given_q.shape[-1] ** -0.5))
-    if options.get("bias") is not None and not options["bias"].any():  # T5's cross-attention
-        del options["bias"]
+    bias = options.pop("bias", None)
+    if (score_mod := options.pop("score_mod", None)) is not None:
+        bias = _as_bias(score_mod, seen.heads, options.get("offset")) + (
+            0 if bias is None else bias
+        )
+    if bias is not None and bias.any():  # T5's cross-attention has one of zeros
+        options["bias"] = np.where(bias < _HIDING_BIAS, -np.inf, bias)
 
     o = _linear_of(seen.output_module, seen.merged[0])
     p = Projections(q.w, k.w, v.w, o.w, len(given_q), b_q=q.b, b_k=k.b, b_v=v.b, b_o=o.b)
     context = None if np.array_equal(q.x, k.x) else Tokens(k.x)
     return Setting(Tokens(q.x), p, context, options, adjustments)
+
+
+def _as_bias(score_mod: Any, heads: list[np.ndarray], offset: Any) -> np.ndarray:
+    """A position term, as MPNet's and DeBERTa's: what `score_mod` makes of scores of 0.
+
+    One that does more than add fails the comparison with the layer's own output.
+    """
+    q, k, v = (np.zeros_like(x)[None] for x in heads)
+    call = problem.build(q, k, v, Options(offset=offset, score_mod=score_mod))
+    return reference.attention(call).masked[0]
 
 
 def _qkv_candidates(seen: _Observer) -> Iterator[list[_Linear]]:
