@@ -175,3 +175,10 @@ def test_mistakes_are_refused_and_change_nothing(kind, heads, options, message):
     ):
         model(tiny.ids(1, 3))
     assert model.config._attn_implementation == "eager"
+
+
+def test_an_ablated_model_compiles_as_one_graph():
+    model = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    x = torch.randn(1, 4, 8)
+    with headwise.ablate(model, "0.1"):
+        assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))

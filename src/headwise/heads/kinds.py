@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from headwise.compat.multihead import MultiheadAttention
+from headwise.core import tracing
 
 _CROSS = re.compile("cross_?att|encdecatt|encoder_attn", re.IGNORECASE)
 _CONTEXT_ARGUMENTS = "key_value_states", "context", "encoder_hidden_states"
@@ -43,7 +44,7 @@ class Kinds:
 
     def of(self, name: str, n_q: int, n_k: int) -> str:
         """The kind of the call that this module is making."""
-        module, thread = self._watched[name][0], threading.get_ident()
+        module, thread = self._watched[name][0], _thread()
         shapes = (self._contexts.get((thread, id(x))) for x in self._watched[name])
         # Joint attention has a context too, but joins it to the queries as well as to the keys.
         reads_context = any(
@@ -68,11 +69,16 @@ class Kinds:
         given, shape = by_name(module, args, kwargs), None
         if isinstance(module, MultiheadAttention) and {"query", "key"} <= given.keys():
             query, key = given["query"], given["key"]
-            shape = None if query is key or torch.equal(query, key) else ()
+            same = query is key or (not tracing.is_tracing() and torch.equal(query, key))
+            shape = None if same else ()
         for name in _CONTEXT_ARGUMENTS:
             if given.get(name) is not None:
                 shape = tuple(getattr(given[name], "shape", ())[:-1])
-        self._contexts[threading.get_ident(), id(module)] = shape
+        self._contexts[_thread(), id(module)] = shape
+
+
+def _thread() -> int:
+    return 0 if tracing.is_dynamo() else threading.get_ident()  # Dynamo cannot trace the call
 
 
 def _names_a_context(module: torch.nn.Module) -> bool:
