@@ -11,8 +11,7 @@ with needs_extra("torch"):
     from torch import Tensor
 
 from headwise.compat.flash_attn import flash_attn_varlen_func
-from headwise.compat.flash_attn._conventions import PACKED, check_layout
-from headwise.compat.flash_attn._pages import on_host
+from headwise.compat.flash_attn._conventions import PACKED, check_layout, on_host
 
 __all__ = ["varlen_attn"]
 

@@ -12,7 +12,15 @@ from headwise.core.spans import UNBOUNDED, Rule
 
 _MAX_TERMS = 64  # `&` of unions multiplies their terms
 # The rank at which a rule's array has a batch axis; 0 if it never has one.
-_BATCHED_RANKS = {"window": 0, "packed": 0, "lengths": 1, "prefix": 1, "padding": 2, "documents": 2}
+_BATCHED_RANKS = {
+    "window": 0,
+    "packed": 0,
+    "packed_window": 0,
+    "lengths": 1,
+    "prefix": 1,
+    "padding": 2,
+    "documents": 2,
+}
 
 
 class Mask:
@@ -211,4 +219,7 @@ def _describe(rule: Rule) -> str:
         str(x.tolist()) if x.ndim < 2 and sum(x.shape) <= 8 else f"<{tuple(x.shape)}>"
         for x in rule.arrays
     ]
-    return f"{rule.kind}({', '.join(shown + ['causal=True'] * sum(rule.numbers))})"
+    numbers = (
+        ["causal=True"] * sum(rule.numbers) if rule.kind == "packed" else map(str, rule.numbers)
+    )
+    return f"{rule.kind}({', '.join([*shown, *numbers])})"

@@ -132,7 +132,7 @@ def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
     if kinds == {"window"} and any(all(_hides_nothing(r, frame) for r in t) for t in rules):
         return ()
     return tuple(
-        _intersect([_LOWERINGS[rule.kind](rule, frame) for rule in term], frame) for term in rules
+        intersect([_LOWERINGS[rule.kind](rule, frame) for rule in term], frame) for term in rules
     )
 
 
@@ -179,7 +179,7 @@ def _hides_nothing(window: Rule, frame: Frame) -> bool:
     return type(last) is int and last - left <= 0 and frame.offset + right >= frame.n_k - 1
 
 
-def _intersect(parts: list[Term], frame: Frame) -> Term:
+def intersect(parts: list[Term], frame: Frame) -> Term:
     xp = frame.space.xp
     start, stop = frame.space.number(0), frame.space.number(frame.n_k)
     for part in parts:
@@ -269,24 +269,45 @@ def _document_extents(ids: Array, space: Space) -> tuple[Array, Array, Array]:
 
 
 def _packed(rule: Rule, frame: Frame) -> Term:
-    space, xp = frame.space, frame.space.xp
     if len(rule.arrays) == 1 and frame.n_q != frame.n_k:
         raise ShapeError(
             f"masks.packed needs cu_k when n_q ({frame.n_q}) and n_k ({frame.n_k}) differ"
         )
-    cu_q = _boundaries("cu_q", rule.arrays[0], frame.n_q, space)
-    cu_k = _boundaries("cu_k", rule.arrays[-1], frame.n_k, space)
+    window = UNBOUNDED, 0 if rule.numbers[0] else UNBOUNDED
+    return _packed_window(rule._replace(numbers=window), frame)
+
+
+def _packed_window(rule: Rule, frame: Frame) -> Term:
+    cu_q, cu_k = boundaries(rule.arrays[0], rule.arrays[-1], frame)
+    if len(cu_q) == 1:
+        return Term(None, frame.space.number(0))
+    return in_sequences(cu_q, cu_k[:-1], cu_k[1:], rule.numbers, frame)
+
+
+def in_sequences(
+    cu_q: Array, starts: Array, stops: Array, window: Sequence[int], frame: Frame
+) -> Term:
+    """Each sequence's queries see its keys, within a window that is aligned bottom-right."""
+    xp, (left, right) = frame.space.xp, window
+    queries = frame.space.arange(frame.n_q)[:, None]
+    found = xp.searchsorted(cu_q, queries, side="right") - 1
+    own = found.clip(0, len(stops) - 1)  # queries past the last sequence see nothing
+    start, stop = starts[own], stops[own]
+    positions = stop - (cu_q[own + 1] - queries)
+    start = start if left == UNBOUNDED else xp.maximum(start, positions - left)
+    stop = stop if right == UNBOUNDED else xp.minimum(stop, positions + (right + 1))
+    return Term(start, xp.where(own == found, stop, 0))
+
+
+def boundaries(cu_q: Any, cu_k: Any, frame: Frame) -> tuple[Array, Array]:
+    """The cumulative lengths of packed sequences, checked."""
+    cu_q = _boundaries("cu_q", cu_q, frame.n_q, frame.space)
+    cu_k = _boundaries("cu_k", cu_k, frame.n_k, frame.space)
     if len(cu_q) != len(cu_k):
         raise ShapeError(
             f"masks.packed has {len(cu_q) - 1} sequences in cu_q but {len(cu_k) - 1} in cu_k"
         )
-    queries = space.arange(frame.n_q)[:, None]
-    following = xp.searchsorted(cu_q, queries, side="right")
-    end = following.clip(0, len(cu_q) - 1)  # queries past the last sequence see nothing
-    stop = cu_k[end]
-    if rule.numbers[0]:
-        stop = stop - (cu_q[end] - 1 - queries)
-    return Term(cu_k[end - 1], xp.where(end == following, stop, 0))
+    return cu_q, cu_k
 
 
 def _boundaries(name: str, values: Array, tokens: int, space: Space) -> Array:
@@ -345,6 +366,7 @@ _LOWERINGS: dict[str, Callable[[Rule, Frame], Term]] = {
     "padding": _padding,
     "documents": _documents,
     "packed": _packed,
+    "packed_window": _packed_window,
     "array": _array,
     "custom": _custom,
 }

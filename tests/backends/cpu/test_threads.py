@@ -67,7 +67,7 @@ def test_gradients_have_the_same_bits_on_every_run():
 
 def test_one_head_has_a_job_for_every_thread():
     sizes = Sizes((), 1, 1, 8192, 8192, 64, 64)
-    assert schedule.plan_forward(sizes, isa.current(), 4, 64).n_jobs >= 64
+    assert schedule.plan_forward(sizes, isa.current(), 4, 64).n_blocks >= 64
     assert schedule.plan_backward(sizes, 1, isa.current(), 4, 64).parts == 64
 
 

@@ -22,12 +22,23 @@ RUN_KEYS = 32  # divides every key block
 
 CANCELLED = 2**62  # a job counter from here on tells running jobs to stop
 
+SPLIT_KEYS = 1152  # a multiple of every key block
+
 PANEL_FEATURES = 48  # output features at a time: whole register tiles, and whole cache lines
 
 if TYPE_CHECKING:
     Axes: TypeAlias = Any
 else:
     Axes = ctypes.c_int64 * MAX_LEADING_AXES  # one number per leading axis, the batch first
+
+
+def split_start(split: int) -> int:
+    """Split-K cuts at these keys in every call, so that a sequence's bits are its own.
+
+    After the first 32 splits their length doubles every 16, which keeps them few.
+    """
+    doublings = max(split // 16 - 1, 0)
+    return (split - 16 * doublings << doublings) * SPLIT_KEYS
 
 
 class Struct(ctypes.Structure):
@@ -135,11 +146,19 @@ class Params(Struct):
     d_v: int
     n_rows: int  # query rows of one batch entry and one group
     block_rows: int  # how many of them share each block of keys while it is in cache
+    job_heads: int  # how many KV heads do, if their rows lie side by side
     key_block: int
     offset: int
     q: Operand
     k: Operand
     v: Operand
+    # With a page size, the first leading axis of k and v counts pages, and each entry has a row
+    # of int64 page numbers.
+    page_size: int
+    pages: Operand
+    # In a varlen call the entries share one axis of queries. This is the address of an int64 for
+    # each: one past its last row.
+    row_stops: int
     offsets: Operand
     chosen: Operand  # the query of each row, if not all are wanted
     bias_extents: Operand
@@ -169,7 +188,8 @@ class ForwardArgs(KernelArgs):
     out: Operand
     stats: Operand
     splits: int  # for split-K. With more than one, the results go to `partials`
-    split_keys: int
+    n_blocks: int  # of rows, in all the entries
+    blocks: int  # in a varlen call, the address of each one's entry and first row, as int64s
     partials: Operand  # the first split's. Each row holds the output and then the stats
     split_step: int
     params: Params

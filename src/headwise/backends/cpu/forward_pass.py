@@ -84,20 +84,31 @@ def plan_jobs(
     q: Array,
     alive: list[Any],
     training: bool = False,
+    row_bounds: np.ndarray | None = None,
 ) -> Launch:
-    """Fill in the part of `args` that says how the work is divided."""
-    work, itemsize = schedule.work(sizes), arrays.accumulation_bytes(q)
+    """Fill in the part of `args` that says how the work is divided.
+
+    In a varlen call, `row_bounds` says where each sequence's rows begin and end.
+    """
+    batch = sizes if row_bounds is None else schedule.as_padded(sizes, row_bounds)
+    work, itemsize = schedule.work(batch), arrays.accumulation_bytes(q)
     n_threads = threads.worth(work)
-    jobs = schedule.plan_forward(sizes, isa.current(), itemsize, n_threads, training)
-    args.n_jobs, args.splits, args.split_keys = jobs.n_jobs, jobs.splits, jobs.split_keys
-    args.batch, args.batched_until = schedule.batch_jobs(jobs.n_jobs, n_threads)
-    args.params.block_rows, args.params.key_block = jobs.block_rows, jobs.key_block
+    params = args.params
+    interleaved = 0 < params.k.head_step < params.k.row_step
+    jobs = schedule.plan_forward(batch, isa.current(), itemsize, n_threads, training, interleaved)
+    args.splits, params.job_heads, args.n_blocks = jobs.splits, jobs.job_heads, jobs.n_blocks
+    if row_bounds is not None:
+        alive.append(blocks := schedule.varlen_blocks(row_bounds, jobs.block_rows))
+        args.blocks, args.n_blocks = address(blocks), len(blocks)
+    args.n_jobs = args.n_blocks * (sizes.kv_heads // jobs.job_heads) * jobs.splits
+    args.batch, args.batched_until = schedule.batch_jobs(args.n_jobs, n_threads)
+    params.block_rows, params.key_block = jobs.block_rows, jobs.key_block
     if jobs.splits > 1 and not args.split_step:
         one_split = np.empty((*sizes.rows, sizes.d_v + 2), f"f{itemsize}")
         args.partials = layout(one_split.shape, one_split.strides, one_split.dtype)
         args.split_step = one_split.nbytes
     slow = schedule.is_slow(1, sizes, terms, itemsize, n_threads)
-    extents = args.params.q.extent, args.params.k.extent, args.params.v.extent
+    extents = params.q.extent, params.k.extent, params.v.extent
     return Launch(
         disk_cache.load(jobs.kernel, q), args, sizes, extents, work, n_threads, slow, alive
     )

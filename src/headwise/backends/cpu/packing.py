@@ -20,7 +20,7 @@ from headwise.backends.cpu.abi import (
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import operand
 from headwise.core import dropout
-from headwise.core.arrays import Array, strides
+from headwise.core.arrays import Array, dtype_name, strides
 from headwise.core.options import SCORE_OPTIONS
 from headwise.core.problem import Problem
 from headwise.core.spans import Term
@@ -37,7 +37,7 @@ def pack(params: Params, problem: Problem, alive: list[Any], chosen: Any = None)
     params.lead, params.n_lead, params.heads = sizes.lead[::-1], len(sizes.lead), sizes.heads
     params.n_q, params.n_k, params.d_k, params.d_v = sizes.n_q, sizes.n_k, sizes.d_k, sizes.d_v
     params.kv_group = params.group = sizes.group
-    params.n_rows = sizes.group * sizes.n_q
+    params.n_rows, params.job_heads = sizes.group * sizes.n_q, 1
     if chosen is not None:
         params.group, params.n_rows, params.chosen = 1, len(chosen), operand(chosen)
     params.q, params.k, params.v = operand(problem.q), operand(problem.k), operand(problem.v)
@@ -81,7 +81,8 @@ def pack_mask(params: Params, terms: tuple[Term, ...], q: Array, alive: list[Any
 
 def _scan(array: Array, n_k: int, q: Array, alive: list[Any]) -> np.ndarray | None:
     """Find each row's range of visible keys once, for all the heads that share the row."""
-    if n_k < _MIN_SCANNED_KEYS:
+    # bfloat16 products pair the keys from the first visible one, however many follow it.
+    if n_k < _MIN_SCANNED_KEYS and dtype_name(q) != "bfloat16":
         return None
     stored = [size if step else 1 for size, step in zip(array.shape, strides(array), strict=True)]
     *lead, heads, n_rows, n_columns = [1] * (3 - len(stored)) + stored

@@ -1,11 +1,15 @@
 """How a call is cut into jobs. Each job owns its outputs, so the order they run in is free."""
 
+import itertools
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from headwise.backends.cpu.abi import PANEL_FEATURES
+import numpy as np
+
+from headwise.backends.cpu.abi import PANEL_FEATURES, split_start
 from headwise.backends.cpu.isa import DECODE_KEY_BLOCK, DECODE_LANES, Isa
+from headwise.core.pages import ranges
 from headwise.core.sizes import Sizes
 from headwise.core.spans import Term
 
@@ -13,9 +17,8 @@ _BLOCK_BYTES = 2**20  # a block's queries and sums may pass the L2 cache: they a
 _MAX_BLOCK_ROWS = 512
 _JOBS_PER_THREAD = 8  # so that uneven jobs even out
 _MAX_BATCH = 12
-_SPLIT_JOBS = 64  # with few rows, split-K cuts the keys until there are about this many jobs
-_MIN_SPLIT_KEYS = 960
-_SPLIT_ROWS = 64
+_MAX_JOB_HEADS = 8
+_SPLIT_ROWS = 64  # up to this many rows for a KV head, split-K cuts the keys
 _TOKEN_BLOCK_BYTES = 3 * 2**16  # a block of packed tokens stays in the L2 cache beside the weights
 _MAX_TOKEN_TILES = 32
 SLOW_WORK = 2**33  # multiply-adds in float32 that take one core about a quarter of a second
@@ -25,9 +28,9 @@ class ForwardPlan(NamedTuple):
     kernel: str
     block_rows: int
     key_block: int
+    job_heads: int
     splits: int
-    split_keys: int
-    n_jobs: int
+    n_blocks: int  # of rows. Each has a job for every split and every `job_heads` KV heads
 
 
 class PartsPlan(NamedTuple):
@@ -66,24 +69,56 @@ def is_slow(
 
 @lru_cache(maxsize=256)
 def plan_forward(
-    sizes: Sizes, isa: Isa, itemsize: int, threads: int, training: bool = False
+    sizes: Sizes,
+    isa: Isa,
+    itemsize: int,
+    threads: int,
+    training: bool = False,
+    interleaved: bool = False,
 ) -> ForwardPlan:
-    """Splits depend on the sizes alone, so the output's bits do not depend on the threads."""
+    """The kernel and the splits decide the output's bits, so only the rows may choose them.
+
+    `interleaved` says that a token's KV heads lie side by side.
+    """
     batch_heads, rows = math.prod(sizes.lead) * sizes.kv_heads, sizes.group * sizes.n_q
-    splits = 1
-    if rows <= _SPLIT_ROWS:
-        splits = max(1, min(_SPLIT_JOBS // batch_heads, sizes.n_k // _MIN_SPLIT_KEYS))
+    splits, job_heads = _count_splits(sizes.n_k) if rows <= _SPLIT_ROWS else 1, 1
     # Backward must get the same scores to the last bit, and decode sums them in another order.
     if rows <= isa.few_rows and not training:
         kernel, block_rows, key_block = "decode", _round_up(rows, DECODE_LANES), DECODE_KEY_BLOCK
+        if interleaved:
+            most = batch_heads * splits // (_JOBS_PER_THREAD * threads // 2 if threads > 1 else 1)
+            choices = range(2, min(most, _MAX_JOB_HEADS) + 1)
+            job_heads = max((n for n in choices if sizes.kv_heads % n == 0), default=1)
     else:
         wanted = _ceil(threads * _JOBS_PER_THREAD, batch_heads * splits) if threads > 1 else 1
         row_bytes = (sizes.d_k + sizes.d_v) * itemsize
         block_rows = _block_rows(rows, row_bytes, isa.lanes(itemsize), wanted)
         kernel, key_block = "prefill", isa.key_block
-    split_keys = _round_up(_ceil(sizes.n_k, splits), key_block)
-    jobs = batch_heads * splits * _ceil(rows, block_rows)
-    return ForwardPlan(kernel, block_rows, key_block, splits, split_keys, jobs)
+    blocks = math.prod(sizes.lead) * _ceil(rows, block_rows)
+    return ForwardPlan(kernel, block_rows, key_block, job_heads, splits, blocks)
+
+
+def row_limits(isa: Isa) -> tuple[int, int]:
+    """The numbers of rows past which `plan_forward` sums in another order."""
+    return isa.few_rows, _SPLIT_ROWS
+
+
+def as_padded(sizes: Sizes, row_bounds: np.ndarray) -> Sizes:
+    """A varlen call's sequences, as if each had as many queries as the longest."""
+    rows = np.diff(row_bounds)
+    return sizes._replace(lead=(np.count_nonzero(rows),), n_q=int(rows.max()) // sizes.group)
+
+
+def varlen_blocks(row_bounds: np.ndarray, block_rows: int) -> np.ndarray:
+    """The entry and the first row of every block. As in a batch, later rows come first."""
+    counts = -(-np.diff(row_bounds) // block_rows)
+    entries, blocks = ranges(0 * counts, counts)
+    listed = np.stack([entries, row_bounds[entries] + blocks * block_rows], 1)
+    return listed[np.argsort(-blocks, kind="stable")]
+
+
+def _count_splits(n_k: int) -> int:
+    return next(n for n in itertools.count(1) if split_start(n) >= n_k)
 
 
 def batch_jobs(n_jobs: int, threads: int) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,13 @@ class Result(NamedTuple):
     out: Tensor  # ([batch,] n_q, heads, d_v)
     lse: Any = None  # ([batch,] heads, n_q)
     weights: Any = None  # ([batch,] heads, n_q, n_k), negative where dropped
+
+    @classmethod
+    def of(cls, out: Tensor, lse: Tensor | None = None, weights: Any = None) -> "Result":
+        """From the results of `attention`."""
+        if lse is not None:  # inf is flash-attn's mark of a row with no key
+            lse = lse.masked_fill(lse.isneginf(), torch.inf)
+        return cls(out.transpose(-3, -2).contiguous(), lse, weights)
 
     def returned(self) -> Any:
         """What flash-attn returns: out, or (out, lse, weights) with `return_attn_probs`."""
@@ -37,6 +45,19 @@ class FlashArgs(NamedTuple):
     alibi_slopes: Any
     with_lse: bool
 
+    @property
+    def with_weights(self) -> bool:
+        return bool(self.with_lse and self.dropout_p)
+
+    def scoring(self) -> dict[str, Any]:
+        """As options of `attention`."""
+        slopes = self.slopes()
+        return {
+            "scale": self.softmax_scale,
+            "softcap": None if self.softcap is None or self.softcap <= 0 else self.softcap,
+            "alibi": None if slopes is None else slopes.detach(),
+        }
+
     def slopes(self) -> Tensor | None:
         given = tracing.as_tensor(self.alibi_slopes)
         if given is None or isinstance(given, Tensor):
@@ -53,44 +74,47 @@ class FlashArgs(NamedTuple):
         )
         return None if left < 0 else left, 0 if self.causal else None if right < 0 else right
 
+    def reach(self) -> tuple[int, int]:
+        """The same, as a mask's rule holds it."""
+        left, right = self.window_bounds()
+        return masks._reach("left", left), masks._reach("right", right)
+
     def window(self, within: masks.Mask | None = None) -> masks.Mask | None:
         left, right = self.window_bounds()
         if left is None and right is None:
             return within
         return masks.window(left, right) if within is None else masks.window(left, right) & within
 
+    def check_batch(self, batch: int) -> None:
+        slopes = self.slopes()
+        if slopes is not None and slopes.ndim == 2 and len(slopes) != batch:
+            expected = f"(heads,) or ({batch}, heads)"
+            raise ShapeError(f"alibi_slopes must have shape {expected}, got {tuple(slopes.shape)}")
+
     def for_each(self, batch: int) -> list["FlashArgs"]:
         """Each sequence's own args: ALiBi's slopes may be (batch, heads)."""
         slopes = self.slopes()
         if slopes is None or slopes.ndim != 2:
             return [self] * batch
-        if len(slopes) != batch:
-            expected = f"(heads,) or ({batch}, heads)"
-            raise ShapeError(f"alibi_slopes must have shape {expected}, got {tuple(slopes.shape)}")
         return [self._replace(alibi_slopes=row) for row in slopes]
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, args: FlashArgs, mask: Any, offset: Any = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    args: FlashArgs,
+    mask: Any,
+    offset: Any = None,
+    score_mod: Any = None,
 ) -> Result:
     """Attention over ([batch,] tokens, heads, size)."""
-    if k.shape[-2] and q.shape[-2] % k.shape[-2]:  # attention's own message names its own layout
-        raise ShapeError(
-            f"q has {q.shape[-2]} heads, which is not a multiple of k's {k.shape[-2]}; "
-            "flash-attn's layout is (batch, tokens, heads, head size), with the tokens first"
-        )
+    check_heads(q, k)
     q, k, v = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
-    slopes, rate = args.slopes(), args.dropout_p
-    scoring: dict[str, Any] = {
-        "mask": mask,
-        "offset": offset,
-        "scale": args.softmax_scale,
-        "softcap": None if args.softcap is None or args.softcap <= 0 else args.softcap,
-        "alibi": None if slopes is None else slopes.detach(),
-    }
+    rate = args.dropout_p
+    scoring = {"mask": mask, "offset": offset, "score_mod": score_mod, **args.scoring()}
     if not args.with_lse:
-        out = functional.attention(q, k, v, dropout=rate, **scoring)
-        return Result(out.transpose(-3, -2).contiguous())
+        return Result.of(functional.attention(q, k, v, dropout=rate, **scoring))
     if rate:
         tracing.refuse_recording("return_attn_probs with dropout", "set return_attn_probs=False")
     seed = int(autograd.draw_seed()) if rate else 0
@@ -100,8 +124,20 @@ def attend(
         weights = functional.weights(q, k, **scoring).to(out.dtype)
         kept = arrays.like(dropout.kept(seed, rate, tuple(weights.shape)), weights)
         weights = torch.where(kept, weights, -weights)
-    lse = lse.masked_fill(lse.isneginf(), torch.inf)  # flash-attn's mark of a row with no key
-    return Result(out.transpose(-3, -2).contiguous(), lse, weights)
+    return Result.of(out, lse, weights)
+
+
+def on_host(name: str, values: Any) -> np.ndarray:
+    return arrays.HOST.integers(name, values.cpu() if isinstance(values, Tensor) else values)
+
+
+def check_heads(q: Tensor, k: Tensor) -> None:
+    """The message of `attention` would name its own layout."""
+    if k.shape[-2] and q.shape[-2] % k.shape[-2]:
+        raise ShapeError(
+            f"q has {q.shape[-2]} heads, which is not a multiple of k's {k.shape[-2]}; "
+            "flash-attn's layout is (batch, tokens, heads, head size), with the tokens first"
+        )
 
 
 def check_layout(axes: Sequence[str], **tensors: Any) -> None:

@@ -7,10 +7,18 @@ import torch
 from torch import Tensor
 
 from headwise import masks
-from headwise.compat.flash_attn._conventions import BATCHED, FlashArgs, Result, attend, check_layout
-from headwise.compat.flash_attn._pages import Pages, on_host
+from headwise.compat.flash_attn._conventions import (
+    BATCHED,
+    FlashArgs,
+    Result,
+    attend,
+    check_layout,
+    on_host,
+)
+from headwise.compat.flash_attn._varlen import attend_pages
 from headwise.core import arrays, problem, tracing
 from headwise.core.errors import ShapeError
+from headwise.core.pages import Pages
 from headwise.core.rope import Rope
 from headwise.core.sizes import MAX_TOKENS
 
@@ -52,9 +60,10 @@ def flash_attn_with_kvcache(
         raise ValueError("cache_seqlens is required with k and v, to say where to write them")
     batch, n_new = len(q), 0 if k is None else k.shape[1]
     pages = _locate(batch, k_cache, cache_seqlens, n_new, cache_batch_idx, block_table)
-    starts = pages.lengths - n_new
-    leftpad = _per_sequence("cache_leftpad", 0 if cache_leftpad is None else cache_leftpad, batch)
-    if k is not None and (leftpad > starts).any():
+    if cache_leftpad is not None:
+        pages = pages._replace(starts=_per_sequence("cache_leftpad", cache_leftpad, batch))
+    starts = pages.stops - n_new
+    if k is not None and (pages.starts > starts).any():
         raise ValueError("cache_leftpad must not exceed cache_seqlens, which includes the padding")
 
     if rotary_cos is not None or rotary_sin is not None:
@@ -69,13 +78,13 @@ def flash_attn_with_kvcache(
     overwritten = []
     try:
         if k is not None and v is not None:
-            slots = pages.last_slots(n_new)
+            slots = tuple(map(torch.from_numpy, pages.last_slots(n_new)))
             overwritten = [(cache, cache[slots]) for cache in (k_cache, v_cache)]
             k_cache[slots], v_cache[slots] = k, v
         if batch and (block_table is not None or cache_batch_idx is not None):
-            result = _attend_per_sequence(q, k_cache, v_cache, pages, leftpad, args)
+            result = _attend_paged(q, k_cache, v_cache, pages, args)
         else:
-            result = _attend_batched(q, k_cache, v_cache, pages.lengths, leftpad, args)
+            result = _attend_batched(q, k_cache, v_cache, pages.stops, pages.starts, args)
     except BaseException:
         for cache, old in overwritten:
             cache[slots] = old
@@ -112,9 +121,8 @@ def _locate(
         name, table = "k_cache", np.arange(batch)[:, None]
     size = cache.shape[1]
     seqlens = size * table[:1].size if seqlens is None else seqlens
-    pages = Pages(name, table, size, _per_sequence("cache_seqlens", seqlens, batch) + n_new)
-    pages.check(len(cache))
-    return pages
+    stops = _per_sequence("cache_seqlens", seqlens, batch) + n_new
+    return Pages(name, table, size, 0 * stops, stops).checked(len(cache))
 
 
 def _per_sequence(name: str, values: Any, batch: int) -> np.ndarray:
@@ -123,7 +131,7 @@ def _per_sequence(name: str, values: Any, batch: int) -> np.ndarray:
         raise ShapeError(f"{name} must be an int or have shape ({batch},), got {numbers.shape}")
     if len(outside := numbers[(numbers < 0) | (numbers > MAX_TOKENS)]):
         raise ShapeError(f"{name} must be in 0 to {MAX_TOKENS}, got {outside[0]}")
-    return np.broadcast_to(numbers, (batch,))
+    return np.full(batch, numbers)
 
 
 def _rotate(
@@ -157,12 +165,9 @@ def _attend_batched(
     return attend(q, k, v, args, args.window(filled), lengths - q.shape[1])
 
 
-def _attend_per_sequence(
-    q: Tensor, k: Tensor, v: Tensor, pages: Pages, leftpad: np.ndarray, args: FlashArgs
-) -> Result:
-    mask, parts = args.window(), []
-    for entry, own in enumerate(args.for_each(len(q))):
-        keys, values = (pages.read(cache, entry)[int(leftpad[entry]) :] for cache in (k, v))
-        parts.append(attend(q[entry], keys, values, own, mask))
-    lse = torch.stack([part.lse for part in parts]) if args.with_lse else None
-    return Result(torch.stack([part.out for part in parts]), lse)
+def _attend_paged(q: Tensor, k: Tensor, v: Tensor, pages: Pages, args: FlashArgs) -> Result:
+    batch, n_q = q.shape[:2]
+    out, lse, _ = attend_pages(q.flatten(0, 1), k, v, np.arange(batch + 1) * n_q, pages, args)
+    if lse is not None:
+        lse = lse.unflatten(1, (batch, n_q)).transpose(0, 1).contiguous()
+    return Result(out.unflatten(0, (batch, n_q)), lse)

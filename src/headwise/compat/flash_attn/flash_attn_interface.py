@@ -17,7 +17,7 @@ from headwise.compat.flash_attn._conventions import (
     unpack,
 )
 from headwise.compat.flash_attn._kvcache import flash_attn_with_kvcache
-from headwise.compat.flash_attn._varlen import attend_each, single_mask
+from headwise.compat.flash_attn._varlen import attend_packed, attend_table
 
 __all__ = [
     "flash_attn_func",
@@ -115,9 +115,9 @@ def flash_attn_varlen_func(
     check_layout(PACKED if block_table is None else ("pages", "page size", *PACKED[1:]), k=k, v=v)
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     args = FlashArgs(*shared, return_attn_probs)
-    if block_table is None and (masking := single_mask(cu_seqlens_q, cu_seqlens_k, args)):
-        return attend(q, k, v, args, *masking).returned()
-    return attend_each(q, k, v, cu_seqlens_q, cu_seqlens_k, args, block_table).returned()
+    if block_table is None:
+        return attend_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, args).returned()
+    return attend_table(q, k, v, cu_seqlens_q, cu_seqlens_k, args, block_table).returned()
 
 
 def flash_attn_varlen_kvpacked_func(

@@ -70,6 +70,7 @@ class AddressModel(models.PrimitiveModel):
 _VIEWS: dict[str, Callable[[PointerType], PointerType]] = {
     "scalars": lambda p: p.view(1),
     "registers": lambda p: p.view(p.register_lanes),
+    "wide": lambda p: p.view(max(p.lanes, p.register_lanes)),  # narrow rows, several at a time
     "halves": lambda p: p.view(p.lanes // 2),
     "squares": lambda p: p.view(min(p.lanes, p.register_lanes)),  # what `transpose_square` takes
     "fours": lambda p: p.view(4),
@@ -231,6 +232,19 @@ def load_many(_: Any, pointer: Any, step: Any, count: Any, available: Any) -> An
         for i in map(I64, range(1, result.count)):
             index = b.select(b.icmp_signed("<", i, last), i, last)
             rows.append(_load(b, pointer, b.gep(first, [b.mul(index, step)])))
+        return context.make_tuple(b, result, rows)
+
+    return result, emit
+
+
+@primitive
+def load_each(_: Any, like: Any, addresses: Any, index: Any) -> Any:
+    """A tuple of the rows at `index` from each of a tuple of addresses."""
+    result = types.UniTuple(like.item, len(addresses))
+
+    def emit(context: Any, b: Any, _: Any, addresses: Any, index: Any) -> Any:
+        firsts = [as_bytes(b, address) for address in cgutils.unpack_tuple(b, addresses)]
+        rows = [_load(b, like, _row(b, like, first, index)) for first in firsts]
         return context.make_tuple(b, result, rows)
 
     return result, emit

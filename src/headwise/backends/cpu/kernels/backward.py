@@ -21,6 +21,7 @@ from .dropout import write_dropout_mask
 from .functions import differentiate_score_mod
 from .gemm import gemm, gemm_transposed
 from .jobs import is_cancelled, worker
+from .keys import key_run, prefetch_keys, read_keys
 from .mask import visible_keys
 from .operands import all_finite, fill, locate, round_up, transpose, write_row, zero_non_finite
 from .scores import (
@@ -39,11 +40,8 @@ from .tiles import (
     Workspace,
     allocate_workspace,
     gather,
-    key_address,
     load_queries,
     padded,
-    prefetch_keys,
-    read_keys,
     scatter,
     tile_at,
 )
@@ -242,7 +240,7 @@ _add_to_queries = if_paired(paired_backward.add_to_queries, _add_floats_to_queri
 def _write_key_sums(
     params: Params, work: Workspace, x: Operand, sums: Rows, first: int, count: int, d: int
 ) -> None:
-    base = key_address(params, tile_at(work, 0), x, first)
+    base, _ = key_run(params, tile_at(work, 0), x, first, count)
     for j in range(count):
         for p in range(_panels(params, d)):
             work.staging[p] = sums[p * padded(params.key_block) + j]

@@ -27,9 +27,12 @@ def kernel(args: ForwardArgs) -> None:
             row_sum += exp(stats[0] - shift + stats[1])
 
         out = at(reals, locate(params, args.out, entry, head) + query * args.out.row_step)
-        fill(out, d_v, 0.0)
+        # Adding to -0 changes no bit, so a row with one split is as it would be unsplit.
+        fill(out, d_v, -0.0 if row_sum != 0 else 0.0)
         for split in range(args.splits if row_sum != 0 else 0):
             part = partials + split * step
+            if part[d_v] == -inf and part[d_v + 1] == 0:
+                continue
             share = exp(part[d_v] - shift + part[d_v + 1]) / row_sum
             whole = d_v // out.registers.lanes
             for i in range(whole):

@@ -7,33 +7,42 @@ score tile and softmax as everywhere.
 
 from typing import Any
 
-from ..abi import BFLOAT16, FLOAT16, ForwardArgs, Operand, Params
-from ..isa import DECODE_LANES
-from ..jit.bfloat16 import as_pairs, if_paired, load_interleaved
-from ..jit.pointers import Rows, at, load_many, prefetch, stored_as, zeros
+from ..abi import BFLOAT16, FLOAT16, ForwardArgs, Params
+from ..isa import DECODE_KEY_BLOCK, DECODE_LANES
+from ..jit.bfloat16 import as_pairs, if_paired
+from ..jit.pointers import (
+    Rows,
+    Scalars,
+    at,
+    load_each,
+    load_many,
+    on_stack,
+    stored_as,
+    zeros,
+)
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import add_outer, fma, sum_fours
-from .forward import init_job, output_of, save_stats, softmax_and_dropout, zero_hidden_values
+from .forward import (
+    first_key_of,
+    init_job,
+    locate_job,
+    output_of,
+    save_stats,
+    softmax_and_dropout,
+    zero_hidden_values,
+)
 from .jobs import worker
+from .keys import LIST_SIZE, list_keys, locate_keys, read_keys
 from .mask import visible_keys
-from .operands import CACHE_LINE, fill, locate, prefetch_rows
-from .pairs import n_pairs, pair_rows, read_head_pairs, read_query_pairs
+from .operands import fill, locate
+from .pairs import n_pairs, read_head_pairs, read_query_pairs
+from .prefetch import N_STREAMS, Streams, advance
 from .scores import EMPTY, FULL, finish_scores, next_block, prepare_scores, scale_product
 from .softmax import finalize_softmax
-from .tiles import (
-    Tile,
-    Workspace,
-    allocate_workspace,
-    key_address,
-    padded,
-    read_keys,
-    read_lanes,
-    tile_at,
-    write_lanes,
-)
+from .tiles import Tile, Workspace, allocate_workspace, padded, read_lanes, tile_at, write_lanes
 
 ARGS = ForwardArgs
-_PREFETCH_DISTANCE = 8192  # bytes
+_UNROLL = 8  # keys between two rounds of prefetches
 
 
 def _qk(queries: int, keys: int) -> Any:
@@ -41,15 +50,18 @@ def _qk(queries: int, keys: int) -> Any:
     n_sums = queries * keys
 
     @inlined
-    def multiply(scores: Rows, q: Rows, d: int, k: Rows, step: int, n: int, ahead: int) -> None:
-        q_step = padded(d) * q.scalars.row_bytes
+    def multiply(
+        scores: Rows, q: Rows, d: int, k: Rows, addresses: Scalars, n: int, ahead: Streams
+    ) -> None:
+        q_step, owed = padded(d) * q.scalars.row_bytes, 0
+        registers = (d + q.lanes - 1) // q.lanes
         for group in range((n + keys - 1) // keys):
             j, sums = group * keys, zeros(q, n_sums)
-            first = at(k, k.address + j * step)
-            for i in range((d + q.lanes - 1) // q.lanes):
-                ahead = _fetch(ahead, keys * k.row_bytes)
-                key_parts = load_many(first + i, step, keys, n - j)
-                sums = add_outer(sums, key_parts, load_many(q + i, q_step, queries, queries))
+            firsts = load_many(addresses + j, 8, keys, n - j)
+            owed = advance(ahead, owed + keys * registers * k.row_bytes)
+            for i in range(registers):
+                q_parts = load_many(q + i, q_step, queries, queries)
+                sums = add_outer(sums, load_each(k, firsts, i), q_parts)
             totals = sum_fours(sums)
             if queries == 1:
                 scores[j + 3] = totals[0]  # then spread, a key to a row
@@ -62,27 +74,36 @@ def _qk(queries: int, keys: int) -> Any:
     return multiply
 
 
-def _pv(queries: int, strips: int, keys: int = 1) -> Any:
-    """out[r] = rescale[r] * out[r] + sum of weights[j][r] * v[j], for strips of the head size.
+def _pv(queries: int, strips: int) -> Any:
+    """out[r] = rescale[r] * out[r] + sum of weights[j][r] * v[j], for strips of the head size."""
+    n_sums = queries * strips
 
-    With two `keys` at a time, `weights` holds `n` rows of pairs of bfloat16s.
-    """
-    n_sums, load = queries * strips, load_many if keys == 1 else load_interleaved
+    @inlined
+    def add_key(sums: Any, weights: Rows, v: Rows, registers: int) -> Any:
+        factors = load_many(weights.scalars, weights.scalars.row_bytes, queries, queries)
+        return add_outer(sums, factors, load_many(v, v.row_bytes, strips, registers))
 
     @inlined
     def multiply(
-        out: Rows, rescale: Rows, weights: Rows, d: int, v: Rows, step: int, n: int, ahead: int
+        out: Rows,
+        rescale: Rows,
+        weights: Rows,
+        d: int,
+        v: Rows,
+        addresses: Scalars,
+        n: int,
+        ahead: Streams,
     ) -> None:
-        registers, size = (d + out.lanes - 1) // out.lanes, weights.scalars.row_bytes
+        registers, owed = (d + out.lanes - 1) // out.lanes, 0
         for group in range((registers + strips - 1) // strips):
             i, sums = group * strips, zeros(out, n_sums)
-            for j in range(n):
-                ahead = _fetch(ahead, keys * strips * v.row_bytes)
-                first = at(v, v.address + j * keys * step) + i
-                parts = load(first, v.row_bytes if keys == 1 else step, strips, registers - i)
-                sums = add_outer(
-                    sums, load_many((weights + j).scalars, size, queries, queries), parts
-                )
+            for chunk in range(n // _UNROLL):
+                owed = advance(ahead, owed + _UNROLL * strips * v.row_bytes)
+                for step in range(_UNROLL):
+                    j = chunk * _UNROLL + step
+                    sums = add_key(sums, weights + j, at(v, addresses[j]) + i, registers - i)
+            for j in range(n - n % _UNROLL, n):
+                sums = add_key(sums, weights + j, at(v, addresses[j]) + i, registers - i)
             for r in range(queries):
                 row = at(out, out.scalars + r * padded(d)) + i
                 for strip in range(strips):
@@ -92,98 +113,71 @@ def _pv(queries: int, strips: int, keys: int = 1) -> Any:
     return multiply
 
 
-@inlined
-def _fetch(ahead: int, size: int) -> int:
-    """Fetch the other operand's next block at the pace at which this one is used.
-
-    Each line is asked for twice, two pages apart, which measures faster than asking once.
-    """
-    for line in range((size + CACHE_LINE - 1) // CACHE_LINE):
-        prefetch(ahead + line * CACHE_LINE + _PREFETCH_DISTANCE)
-        prefetch(ahead + line * CACHE_LINE)
-    return ahead + size
-
-
 _qk_one, _qk_four = _qk(1, 4), _qk(DECODE_LANES, 2)
 _pv_one, _pv_four = _pv(1, 4), _pv(DECODE_LANES, 2)
-_paired_pv_one, _paired_pv_four = _pv(1, 4, keys=2), _pv(DECODE_LANES, 2, keys=2)
 
 
 @separate
 def _product(
-    work: Workspace, tile: Tile, values: bool, d: int, x: Rows, step: int, n: int, ahead: int
+    work: Workspace, tile: Tile, values: bool, d: int, x: Rows, addresses: Scalars, n: int
 ) -> None:
     q, out, scores = tile.q.registers, tile.extra.registers, work.scores
     if values and tile.size == 1:
-        _pv_one(out, work.rescale, scores, d, x, step, n, ahead)
+        _pv_one(out, work.rescale, scores, d, x, addresses, n, work.value_streams)
     elif values:
-        _pv_four(out, work.rescale, scores, d, x, step, n, ahead)
+        _pv_four(out, work.rescale, scores, d, x, addresses, n, work.value_streams)
     elif tile.size == 1:
-        _qk_one(scores, q, d, x, step, n, ahead)
+        _qk_one(scores, q, d, x, addresses, n, work.key_streams)
     else:
-        _qk_four(scores, q, d, x, step, n, ahead)
-
-
-@routine
-def _multiply_floats(
-    params: Params, work: Workspace, tile: Tile, values: bool, key: int, n: int, ahead: int
-) -> None:
-    """The product with K or with V: in place if its rows are whole registers, or from a copy."""
-    x, d = (params.v, params.d_v) if values else (params.k, params.d_k)
-    rows = work.scores.registers
-    size = 2 if x.dtype == FLOAT16 or x.dtype == BFLOAT16 else rows.scalars.row_bytes
-    first = at(rows, key_address(params, tile, x, key))
-    if x.column_step != size or d % rows.lanes:
-        copy, pitch = work.cleaned.registers, padded(d)
-        read_keys(params, tile, work.cleaned, pitch, x, key, n, d)
-        _product(work, tile, values, d, copy, pitch * copy.scalars.row_bytes, n, ahead)
-    elif x.dtype == BFLOAT16:
-        _product(work, tile, values, d, stored_as(first, "bfloat16"), x.row_step, n, ahead)
-    elif x.dtype == FLOAT16:
-        _product(work, tile, values, d, stored_as(first, "float16"), x.row_step, n, ahead)
-    else:
-        _product(work, tile, values, d, first, x.row_step, n, ahead)
-
-
-@separate
-def _paired_qk(params: Params, work: Workspace, tile: Tile, key: int, n: int, ahead: int) -> None:
-    x, d, q = params.k, params.d_k, as_pairs(tile.q.registers)
-    k, step = at(q, key_address(params, tile, x, key)), x.row_step
-    if x.column_step != 2 or d % (2 * q.lanes):
-        read_head_pairs(params, tile, work.cleaned, work.key_pitch, x, key, n, d)
-        k, step = at(q, work.cleaned), work.key_pitch * q.scalars.row_bytes
-    if tile.size == 1:
-        _qk_one(work.scores, q, n_pairs(d), k, step, n, ahead)
-    else:
-        _qk_four(work.scores, q, n_pairs(d), k, step, n, ahead)
-    scale_product(params, work.scores, n)
-
-
-@separate
-def _paired_pv(params: Params, work: Workspace, tile: Tile, key: int, n: int, ahead: int) -> None:
-    """Interleaving two keys takes fewer instructions than widening them."""
-    x, d, out = params.v, params.d_v, tile.extra.registers
-    if x.column_step != 2 or d % out.lanes or n & 1:
-        read_keys(params, tile, work.cleaned, work.value_pitch, x, key, n, d)
-        step = work.value_pitch * out.scalars.row_bytes
-        _product(work, tile, True, d, work.cleaned.registers, step, n, ahead)
-        return
-    pair_rows(work.scores, work.scores, n)
-    v = stored_as(at(out, key_address(params, tile, x, key)), "bfloat16")
-    if tile.size == 1:
-        _paired_pv_one(out, work.rescale, as_pairs(work.scores), d, v, x.row_step, n >> 1, ahead)
-    else:
-        _paired_pv_four(out, work.rescale, as_pairs(work.scores), d, v, x.row_step, n >> 1, ahead)
+        _qk_four(scores, q, d, x, addresses, n, work.key_streams)
 
 
 @inlined
-def _multiply_pairs(
-    params: Params, work: Workspace, tile: Tile, values: bool, key: int, n: int, ahead: int
-) -> None:
-    if values:
-        _paired_pv(params, work, tile, key, n, ahead)
+def _list_copy(addresses: Scalars, copy: Rows, pitch: int, n: int) -> None:
+    for j in range(n):
+        addresses[j] = (copy.scalars + j * pitch).address
+
+
+@routine
+def _multiply(params: Params, work: Workspace, tile: Tile, values: bool, key: int, n: int) -> None:
+    """The product with K or with V: in place if its rows are whole registers, or from a copy."""
+    x, d = (params.v, params.d_v) if values else (params.k, params.d_k)
+    rows = work.scores.registers
+    addresses = on_stack(rows.scalars.int64, LIST_SIZE)
+    size = 2 if x.dtype == FLOAT16 or x.dtype == BFLOAT16 else rows.scalars.row_bytes
+    if x.column_step != size or d % rows.lanes:
+        read_keys(params, tile, work.cleaned, padded(d), x, key, n, d)
+        _list_copy(addresses, work.cleaned, padded(d), n)
+        _product(work, tile, values, d, rows, addresses, n)
+        return
+    list_keys(params, addresses, x, tile.entry, tile.first_head, key, n)
+    if x.dtype == BFLOAT16:
+        _product(work, tile, values, d, stored_as(rows, "bfloat16"), addresses, n)
+    elif x.dtype == FLOAT16:
+        _product(work, tile, values, d, stored_as(rows, "float16"), addresses, n)
     else:
-        _paired_qk(params, work, tile, key, n, ahead)
+        _product(work, tile, values, d, rows, addresses, n)
+
+
+@inlined
+def _qk_floats(params: Params, work: Workspace, tile: Tile, key: int, n: int) -> None:
+    _multiply(params, work, tile, False, key, n)
+
+
+@separate
+def _qk_pairs(params: Params, work: Workspace, tile: Tile, key: int, n: int) -> None:
+    x, d, q = params.k, params.d_k, as_pairs(tile.q.registers)
+    addresses = on_stack(work.scores.scalars.int64, LIST_SIZE)
+    if x.column_step != 2 or d % (2 * q.lanes):
+        read_head_pairs(params, tile, work.cleaned, work.key_pitch, x, key, n, d)
+        _list_copy(addresses, work.cleaned, work.key_pitch, n)
+    else:
+        list_keys(params, addresses, x, tile.entry, tile.first_head, key, n)
+    if tile.size == 1:
+        _qk_one(work.scores, q, n_pairs(d), q, addresses, n, work.key_streams)
+    else:
+        _qk_four(work.scores, q, n_pairs(d), q, addresses, n, work.key_streams)
+    scale_product(params, work.scores, n)
 
 
 @inlined
@@ -198,21 +192,40 @@ def _load_pairs(params: Params, tile: Tile) -> None:
     read_query_pairs(params, tile, tile.q, padded(n_pairs(params.d_k)))
 
 
-_multiply = if_paired(_multiply_pairs, _multiply_floats)
+_score = if_paired(_qk_pairs, _qk_floats)
 _load_queries = if_paired(_load_pairs, _load_floats)
 
 
 @routine
-def _upcoming(
-    params: Params, work: Workspace, tile: Tile, x: Operand, key: int, n: int, d: int
-) -> int:
-    """Where a product should fetch ahead. Rows that lie apart are fetched now instead."""
-    address, row_bytes = key_address(params, tile, x, key), d * x.column_step
-    if x.row_step == row_bytes:
-        return address
-    if row_bytes <= 8 * d:
-        prefetch_rows(address, x.row_step, n, row_bytes)
-    return work.keys.address
+def _aim(
+    params: Params, work: Workspace, values: bool, entry: int, head: int, key: int, n: int
+) -> None:
+    """Have the products with K, or with V, fetch these keys of all the job's heads as they go."""
+    x, d = (params.v, params.d_v) if values else (params.k, params.d_k)
+    streams = work.value_streams if values else work.key_streams
+    table = work.prefetches.lines.scalars.int64 + (DECODE_KEY_BLOCK if values else 0)
+    each, count = (max(n, 0) + N_STREAMS - 1) // N_STREAMS, 0
+    row_bytes = (params.job_heads - 1) * x.head_step + d * x.column_step
+    # Rows that follow one another in memory make one long row.
+    joined = each if x.row_step == row_bytes and params.page_size % max(each, 1) == 0 else 1
+    while count * joined < each:
+        for stream in range(N_STREAMS):
+            row = key + min(stream * each + count * joined, n - 1)
+            table[count * N_STREAMS + stream] = locate_keys(params, x, entry, head, row, 1)[0]
+        count += 1
+    streams.table, streams.table_end = table.address, (table + count * N_STREAMS).address
+    streams.offset, streams.row_bytes = 0, joined * row_bytes
+
+
+@inlined
+def _fetch_next_block(args: ForwardArgs, work: Workspace, key: int, stop: int) -> None:
+    """After the job's last block comes the first of the following job, if that is known."""
+    params, entry, head = args.params, tile_at(work, 0).entry, tile_at(work, 0).first_head
+    if key >= stop and work.following_job < args.n_jobs:
+        entry, head, _, split = locate_job(args, work.following_job)
+        key, stop = first_key_of(split), params.n_k
+    _aim(params, work, False, entry, head, key, min(DECODE_KEY_BLOCK, stop - key))
+    _aim(params, work, True, entry, head, key, min(DECODE_KEY_BLOCK, stop - key))
 
 
 @inlined
@@ -220,27 +233,17 @@ def _attend_block(params: Params, work: Workspace, tile: Tile, key: int, n: int)
     kind = prepare_scores(params, work, tile, key, n)
     if kind == EMPTY:
         return
-    _multiply(
-        params,
-        work,
-        tile,
-        False,
-        key,
-        n,
-        _upcoming(params, work, tile, params.v, key, n, params.d_v),
-    )
+    _score(params, work, tile, key, n)
     finish_scores(params, work, tile, key, n, kind, at(work.scores, 0))
-    ahead = _upcoming(params, work, tile, params.k, key + n, n, params.d_k)
     if kind == FULL:
         softmax_and_dropout(params, work, tile, key, n)
-        _multiply(params, work, tile, True, key, n, ahead)
+        _multiply(params, work, tile, True, key, n)
     else:
         zero_hidden_values(params, work, tile, key, n)
         softmax_and_dropout(params, work, tile, key, n)
-        copy = work.cleaned.registers
-        _product(
-            work, tile, True, params.d_v, copy, work.value_pitch * copy.scalars.row_bytes, n, ahead
-        )
+        addresses = on_stack(work.scores.scalars.int64, LIST_SIZE)
+        _list_copy(addresses, work.cleaned, work.value_pitch, n)
+        _product(work, tile, True, params.d_v, work.cleaned.registers, addresses, n)
 
 
 @inlined
@@ -275,11 +278,14 @@ def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
         _load_queries(params, tile)
         fill(tile.extra, padded(params.d_v), 0.0)
     while start < stop:
+        end = min(start + params.key_block, stop)
+        following = next_block(params, work, n_tiles, end, stop, params.key_block)
+        _fetch_next_block(args, work, following, stop)
         for index in range(n_tiles):
             tile = tile_at(work, index)
-            key, n = visible_keys(params, tile, start, min(start + params.key_block, stop))
+            key, n = visible_keys(params, tile, start, end)
             _attend_block(params, work, tile, key, n)
-        start = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
+        start = following
     for index in range(n_tiles):
         _write_tile(args, work, tile_at(work, index), split)
 

@@ -2,14 +2,18 @@
 
 from math import inf
 
-from ..abi import ForwardArgs, Operand, Params
+from ..abi import ForwardArgs, Operand, Params, split_start
+from ..jit.pointers import at
 from ..jit.routines import inlined, routine
 from ..jit.simd import any_lane
 from .dropout import write_dropout_mask
+from .keys import read_keys
 from .operands import fill
 from .scores import init_block
 from .softmax import online_softmax, write_stats
-from .tiles import Tile, Workspace, read_keys
+from .tiles import Tile, Workspace
+
+first_key_of = inlined(split_start)
 
 
 @routine
@@ -20,11 +24,15 @@ def locate_job(args: ForwardArgs, job: int) -> tuple[int, int, int, int]:
     the gaps at the end.
     """
     params = args.params
-    blocks = (params.n_rows + params.block_rows - 1) // params.block_rows
-    from_end, rest = divmod(job, args.n_jobs // blocks)
-    batch_head, split = divmod(rest, args.splits)
-    entry, kv_head = divmod(batch_head, params.heads // params.group)
-    return entry, kv_head * params.group, (blocks - 1 - from_end) * params.block_rows, split
+    job_group = params.job_heads * params.group
+    rest, split = divmod(job, args.splits)
+    block, head = divmod(rest, params.heads // job_group)
+    if args.blocks:
+        listed = at(args.rows.scalars.int64, args.blocks) + 2 * block
+        return listed[0], head * job_group, listed[1], split
+    per_entry = (params.n_rows + params.block_rows - 1) // params.block_rows
+    from_end, entry = divmod(block, args.n_blocks // per_entry)
+    return entry, head * job_group, (per_entry - 1 - from_end) * params.block_rows, split
 
 
 @routine
@@ -33,8 +41,10 @@ def init_job(args: ForwardArgs, work: Workspace, job: int) -> tuple[int, int, in
     params = args.params
     entry, first_head, first_row, split = locate_job(args, job)
     n_tiles, start, stop = init_block(params, work, entry, first_head, first_row)
-    start = max(start - start % params.key_block, split * args.split_keys)
-    return split, n_tiles, start, min(stop, (split + 1) * args.split_keys)
+    start -= start % params.key_block
+    if args.splits > 1:
+        start, stop = max(start, first_key_of(split)), min(stop, first_key_of(split + 1))
+    return split, n_tiles, start, stop
 
 
 @routine

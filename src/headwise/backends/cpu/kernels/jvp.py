@@ -19,6 +19,7 @@ from .dropout import write_dropout_mask
 from .functions import differentiate_score_mod
 from .gemm import gemm, gemm_transposed
 from .jobs import worker
+from .keys import read_keys
 from .mask import visible_keys
 from .operands import all_finite, fill
 from .scores import EMPTY, block_keys, init_block, next_block, score_tile
@@ -30,7 +31,6 @@ from .tiles import (
     gather,
     load_queries,
     padded,
-    read_keys,
     scatter,
     tile_at,
 )

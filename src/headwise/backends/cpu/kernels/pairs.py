@@ -5,11 +5,12 @@ A pair is one scalar to the GEMM, which then runs at half the depth. An odd coun
 
 from ..abi import Operand, Params
 from ..jit.bfloat16 import as_bits, as_pairs, load_interleaved, round_rows
-from ..jit.pointers import Rows, at, full, stored_as
+from ..jit.pointers import Rows, at, full, on_stack, stored_as
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import any_lane
+from .keys import LIST_SIZE, key_run, list_keys
 from .operands import locate
-from .tiles import Tile, key_address, lane_offset
+from .tiles import Tile, lane_offset
 
 _EXPONENT = 0x7F80
 _BOTH_HALVES = 0x10001
@@ -43,7 +44,11 @@ def read_head_pairs(
     params: Params, tile: Tile, to: Rows, pitch: int, x: Operand, key: int, n: int, d: int
 ) -> None:
     """As `read_keys`, in pairs along the head size."""
-    _copy_rows(to, pitch, x, key_address(params, tile, x, key), n, d)
+    done = 0
+    while done < n:
+        address, count = key_run(params, tile, x, key + done, n - done)
+        _copy_rows(at(to, to.scalars + done * pitch), pitch, x, address, count, d)
+        done += count
 
 
 @routine
@@ -62,19 +67,21 @@ def read_key_pairs(
     params: Params, tile: Tile, to: Rows, pitch: int, x: Operand, key: int, n: int, d: int
 ) -> None:
     """As `read_keys`, but row j pairs each column of key + 2j with that of the next key."""
-    base, lanes = key_address(params, tile, x, key), to.registers.lanes
+    lanes, addresses = to.registers.lanes, on_stack(to.scalars.int64, LIST_SIZE)
+    list_keys(params, addresses, x, tile.entry, tile.first_head, key, n)
     for j in range(n_pairs(n)):
         target, both = at(to.registers, to.scalars + j * pitch), 2 * j + 1 < n
-        source = stored_as(at(target, base + 2 * j * x.row_step), "bfloat16")
+        source = stored_as(at(target, addresses[2 * j]), "bfloat16")
+        step = addresses[2 * j + 1] - source.address if both else 0
         whole = d // lanes if both and x.column_step == 2 else 0
         for i in range(whole):
-            as_pairs(target)[i] = load_interleaved(source + i, x.row_step, 1, 1)[0]
+            as_pairs(target)[i] = load_interleaved(source + i, step, 1, 1)[0]
         if whole * lanes < d:
             target[(d - 1) // lanes], bits = 0, as_bits(target)
             for i in range(whole * lanes, d):
                 cell = source.address + i * x.column_step
                 bits[2 * i] = at(bits, cell)[0]
-                bits[2 * i + 1] = at(bits, cell + x.row_step)[0] if both else 0
+                bits[2 * i + 1] = at(bits, cell + step)[0] if both else 0
 
 
 @inlined

@@ -2,16 +2,20 @@
 
 A core can wait for only a few cache lines at once, so a burst of prefetches stalls it as loads do.
 Routines queue the lines that they will soon need, and the GEMM issues a few at each register tile.
+
+Decoding reads too much for a queue. It fetches its next block of keys as `Streams`.
 """
 
 from ..abi import Operand, Struct, struct
-from ..jit.pointers import prefetch
+from ..jit.pointers import at, prefetch
 from ..jit.routines import inlined, routine
 from ..jit.structs import RowsField
 from .operands import CACHE_LINE
 
 CAPACITY = 2048  # a power of two
 _MIN_RATE = 4
+_STREAM_STEP = 2 * CACHE_LINE
+N_STREAMS = 4  # a CPU's own prefetcher follows each, and four measure faster than two or sixteen
 
 
 @struct
@@ -22,6 +26,33 @@ class PrefetchQueue(Struct):
     queued: int
     rate: int  # lines per register tile
     lines: RowsField  # int64
+
+
+@struct
+class Streams(Struct):
+    """Rows of memory that are fetched N_STREAMS at a time, each from its start to its end."""
+
+    table: int  # the address of the current ones' addresses
+    table_end: int
+    offset: int
+    row_bytes: int
+
+
+@inlined
+def advance(streams: Streams, owed: int) -> int:
+    """Fetch about as many bytes as are owed. Returns how many still are."""
+    while owed >= N_STREAMS * _STREAM_STEP:
+        rows, offset = at(streams.rows.scalars.int64, streams.table), streams.offset
+        if rows.address >= streams.table_end:
+            return 0
+        for line in range(_STREAM_STEP // CACHE_LINE):
+            for stream in range(N_STREAMS):
+                prefetch(rows[stream] + offset + line * CACHE_LINE)
+        offset, owed = offset + _STREAM_STEP, owed - N_STREAMS * _STREAM_STEP
+        if offset >= streams.row_bytes:
+            streams.table, offset = (rows + N_STREAMS).address, 0
+        streams.offset = offset
+    return owed
 
 
 @routine

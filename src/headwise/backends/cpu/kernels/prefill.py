@@ -18,6 +18,7 @@ from .forward import (
 )
 from .gemm import gemm_transposed
 from .jobs import worker
+from .keys import enqueue_keys, prefetch_keys, read_keys
 from .mask import visible_keys
 from .operands import all_finite, fill, locate
 from .prefetch import enqueue_rows
@@ -29,9 +30,7 @@ from .tiles import (
     allocate_workspace,
     load_queries,
     padded,
-    prefetch_keys,
     prefetch_lanes,
-    read_keys,
     scatter,
     tile_at,
 )
@@ -80,28 +79,15 @@ def _prefetch_next(
 @routine
 def _prefetch_following_job(args: ForwardArgs, work: Workspace, share: int, shares: int) -> None:
     """Queue its first tile, and a share of its first keys, guessing that they start as ours do."""
-    params, queue = args.params, work.prefetches
+    params, q = args.params, args.params.q
     entry, head, row, _ = locate_job(args, work.following_job)
     each = (params.key_block + shares - 1) // shares
     key = tile_at(work, 0).start + share * each
-    k, v, q, rows = params.k, params.v, params.q, min(each, params.n_k - key)
-    enqueue_rows(
-        queue,
-        k,
-        locate(params, k, entry, head // params.kv_group) + key * k.row_step,
-        rows,
-        params.d_k,
-    )
-    enqueue_rows(
-        queue,
-        v,
-        locate(params, v, entry, head // params.kv_group) + key * v.row_step,
-        rows,
-        params.d_v,
-    )
+    enqueue_keys(params, work, params.k, entry, head, key, each, params.d_k)
+    enqueue_keys(params, work, params.v, entry, head, key, each, params.d_v)
     if share + 1 == shares:
         first = locate(params, q, entry, head) + row // params.group * q.row_step
-        enqueue_rows(queue, q, first, work.scores.lanes, params.d_k)
+        enqueue_rows(work.prefetches, q, first, work.scores.lanes, params.d_k)
 
 
 @inlined

@@ -18,7 +18,7 @@ from .functions import closure_at, run_function
 from .gemm import gemm_in_chunks
 from .jobs import is_cancelled
 from .operands import fill, round_up
-from .tiles import Tile, Workspace, gather, place_tile, tile_at
+from .tiles import Tile, Workspace, gather, place_tile, row_stop, tile_at
 
 EMPTY = 0  # no lane sees any of the keys
 FULL = 1  # every lane sees them all, with no bias
@@ -43,11 +43,13 @@ def init_block(
 ) -> tuple[int, int, int]:
     """Set up the tiles of one block of rows. Returns their number, and the keys that they reach."""
     lanes = work.scores.lanes
-    n_tiles = (min(params.block_rows, params.n_rows - first_row) + lanes - 1) // lanes
-    start, stop = params.n_k, 0
+    per_head = (min(params.block_rows, row_stop(params, entry) - first_row) + lanes - 1) // lanes
+    n_tiles, start, stop = params.job_heads * per_head, params.n_k, 0
     for index in range(n_tiles):
         tile = tile_at(work, index)
-        place_tile(params, tile, entry, first_head, first_row + index * lanes)
+        kv_head = index // per_head
+        row = first_row + (index - kv_head * per_head) * lanes
+        place_tile(params, tile, entry, first_head + kv_head * params.group, row)
         mask.load_mask(params, tile)
         if params.options.alibi.address:
             gather(params, work, tile, work.temp, params.options.alibi, 0, 1)

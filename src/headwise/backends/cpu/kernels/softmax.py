@@ -4,7 +4,7 @@ from math import inf, log
 
 from ..abi import Operand, Params
 from ..jit.elementary import exp
-from ..jit.pointers import Rows, at, full
+from ..jit.pointers import Rows, at, full, on_stack
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import Vec, fma, maximum, where
 from .operands import locate
@@ -20,15 +20,32 @@ def safe_max(row_max: Vec) -> Vec:
 @separate
 def online_softmax(tile: Tile, scores: Rows, n: int, rescale: Rows) -> None:
     """Scores become exp(score - row_max). `rescale` gets the correction for earlier sums."""
-    row_max = other = old_max = tile.row_max[0]
-    for pair in range(n // 2):
-        row_max, other = maximum(scores[2 * pair], row_max), maximum(scores[2 * pair + 1], other)
-    row_max = maximum(scores[n - 1], maximum(row_max, other))
-    shift, row_sum = safe_max(row_max), full(scores, 0)
-    for j in range(n):
-        p = exp(scores[j] - shift)
-        scores[j] = p
-        row_sum += p
+    wide, old_max = scores.wide, tile.row_max[0]
+    together = wide.lanes // scores.lanes  # more than one key only in decode's narrow tiles
+    count, parts = (n + together - 1) // together, on_stack(wide, 1)
+    for j in range(n, count * together):
+        scores[j] = -inf
+    highest = other = full(wide, -inf)
+    for pair in range(count // 2):
+        highest, other = maximum(wide[2 * pair], highest), maximum(wide[2 * pair + 1], other)
+    parts[0], row_max = maximum(wide[count - 1], maximum(highest, other)), old_max
+    for j in range(together):
+        row_max = maximum(at(scores, parts)[j], row_max)
+    shift = safe_max(row_max)
+    for j in range(together):
+        at(scores, parts)[j] = shift
+    shifts, sums = parts[0], full(wide, 0)
+    for j in range(count):
+        p = exp(wide[j] - shifts)
+        wide[j] = p
+        sums += p
+    parts[0] = sums
+    # Folding by halves gives the same bits wherever in a register the first key lies.
+    while together > 1:
+        together >>= 1
+        for j in range(together):
+            at(scores, parts)[j] += at(scores, parts)[j + together]
+    row_sum = at(scores, parts)[0]
     correction = exp(old_max - shift)
     rescale[0], tile.row_max[0], tile.row_sum[0] = (
         correction,

@@ -12,11 +12,12 @@ from ..jit.pointers import Rows, at, full
 from ..jit.routines import inlined, routine, separate
 from ..jit.simd import absolute, any_lane, fma, max_lanes, maximum, sum_lanes, where
 from .jobs import is_cancelled, worker
+from .keys import read_keys
 from .mask import visible_keys
 from .operands import fill, locate, transpose, write_row
 from .scores import EMPTY, block_keys, init_block, next_block, relative_positions, score_tile
 from .softmax import finalize_softmax, online_softmax, safe_max
-from .tiles import Tile, Workspace, allocate_workspace, load_queries, padded, read_keys, tile_at
+from .tiles import Tile, Workspace, allocate_workspace, load_queries, padded, tile_at
 
 ARGS = SummarizeArgs
 

@@ -12,7 +12,7 @@ from ..jit.pointers import Rows, at, malloc
 from ..jit.routines import inlined, routine
 from ..jit.structs import RowsField, struct_at
 from .operands import CACHE_LINE, fill, is_native, locate, read_rows, round_up, transpose, write_row
-from .prefetch import CAPACITY, PrefetchQueue, enqueue_rows
+from .prefetch import CAPACITY, PrefetchQueue, Streams, enqueue_rows
 
 
 @struct
@@ -77,6 +77,8 @@ class Workspace(Struct):
     buffers: int  # for the routine of a user's function
     job: int  # in backward, whose gradients of captured tensors it adds to
     prefetches: PrefetchQueue
+    key_streams: Streams
+    value_streams: Streams
 
 
 _tile_at, _workspace_at, key_range_at = struct_at(Tile), struct_at(Workspace), struct_at(KeyRange)
@@ -109,7 +111,7 @@ def allocate_workspace(params: Params, tile_rows: int, extra_rows: int) -> Any:
     head_bytes = round_up(_TILE_BYTES + params.n_tests * _RANGE_BYTES, CACHE_LINE)
     lane_rows = 8 + round_up(2 * params.n_tests, 4) + padded(params.d_k) + tile_rows
     tile_bytes = round_up(head_bytes + lane_rows * rows.row_bytes, CACHE_LINE)
-    n_tiles = (params.block_rows + rows.lanes - 1) // rows.lanes
+    n_tiles = max(params.job_heads, 1) * ((params.block_rows + rows.lanes - 1) // rows.lanes)
     n_rows = 5 * block + _SLACK + pitch + padded(extra_rows)
     packed_bytes = block * (key_pitch + value_pitch + max(key_pitch, value_pitch)) * size
     front = round_up(_WORKSPACE_BYTES, CACHE_LINE) + n_tiles * tile_bytes
@@ -162,11 +164,17 @@ def tile_at(work: Workspace, index: int) -> Any:
     return _tile_at(work.rows, work.tiles + index * work.tile_bytes)
 
 
+@inlined
+def row_stop(params: Params, entry: int) -> int:
+    stops = at(params.rows.scalars.int64, params.row_stops)
+    return stops[entry] if stops.address else params.n_rows
+
+
 @routine
 def place_tile(params: Params, tile: Tile, entry: int, first_head: int, first_row: int) -> None:
     """Give each lane its head and its query."""
     tile.entry, tile.first_head, tile.first_row = entry, first_head, first_row
-    tile.size = min(tile.q.lanes, params.n_rows - first_row)
+    tile.size = min(tile.q.lanes, row_stop(params, entry) - first_row)
     heads, queries = tile.heads.scalars.int32, tile.queries.scalars.int32
     chosen = at(heads.int64, params.chosen.address)
     query = first_row // params.group
@@ -257,24 +265,6 @@ def scatter(
         write_lanes(tile, x, base, work.staging, work.pitch, n - direct, add)
 
 
-@inlined
-def key_address(params: Params, tile: Tile, x: Operand, key: int) -> int:
-    """Of a row of K, V or their gradients, in the KV head that the tile reads."""
-    return locate(params, x, tile.entry, tile.first_head // params.kv_group) + key * x.row_step
-
-
-@routine
-def prefetch_keys(
-    params: Params, work: Workspace, k: Operand, v: Operand, first: int, share: int, shares: int
-) -> None:
-    """Queue one share of a block of keys and values, or of their gradients."""
-    each, tile = (params.key_block + shares - 1) // shares, tile_at(work, 0)
-    key = first + share * each
-    rows = min(each, min(first + params.key_block, params.n_k) - key)
-    enqueue_rows(work.prefetches, k, key_address(params, tile, k, key), rows, params.d_k)
-    enqueue_rows(work.prefetches, v, key_address(params, tile, v, key), rows, params.d_v)
-
-
 @routine
 def prefetch_lanes(
     params: Params, work: Workspace, tile: Tile, x: Operand, first: int, n: int
@@ -286,14 +276,6 @@ def prefetch_lanes(
     else:
         for lane in range(tile.size):
             enqueue_rows(work.prefetches, x, base + lane_offset(tile, x, lane), 1, n)
-
-
-@routine
-def read_keys(
-    params: Params, tile: Tile, to: Rows, pitch: int, x: Operand, key: int, n: int, d: int
-) -> None:
-    """Copy `n` rows of K or V, from `key` on."""
-    read_rows(to, pitch, x, key_address(params, tile, x, key), x.row_step, n, d)
 
 
 @routine
