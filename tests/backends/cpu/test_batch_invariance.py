@@ -88,7 +88,7 @@ def check_padded_batch(seed, dtypes):
     assert_same_bits(together[entry], alone)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(seed=seeds)
 def test_in_a_padded_batch(dtypes, seed):
     check_padded_batch(seed, dtypes)

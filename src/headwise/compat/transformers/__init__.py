@@ -3,8 +3,9 @@
 from headwise.core.errors import needs_extra
 
 with needs_extra("models", "transformers"):
-    from headwise.compat.transformers import registration
+    from headwise.compat.transformers import generation, registration
 
 __all__: list[str] = []
 
 registration.register()
+generation.append_in_place(registration.NAME)
