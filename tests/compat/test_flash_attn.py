@@ -4,6 +4,7 @@ import torch
 from torch.testing import assert_close
 
 from headwise import ShapeError
+from headwise.backends.cpu import threads
 from headwise.compat import flash_attn as flash
 from headwise.compat.flash_attn import bert_padding
 from headwise.compat.flash_attn.flash_attn_interface import flash_attn_with_kvcache
@@ -101,6 +102,57 @@ def test_varlen(seed):
         paged[table[i, torch.arange(n) // 8], torch.arange(n) % 8] = kv[cu_k[i] : cu_k[i + 1]]
     call = q, *paged.unbind(2), cu_q, cu_k, 40, 70
     assert_close(flash.flash_attn_varlen_func(*call, block_table=table, **settings), expected)
+    with torch.no_grad():  # which reads the keys in place
+        settings["return_attn_probs"] = True
+        from_pages = flash.flash_attn_varlen_func(*call, block_table=table, **settings)
+        packed = flash.flash_attn_varlen_kvpacked_func(q, kv, cu_q, cu_k, 40, 70, **settings)
+    assert_close((from_pages[:2], packed[:2]), ((out, lse), (out, lse)))
+
+
+@pytest.mark.parametrize("n_q", [1, 80])
+def test_pages_are_read_in_place_and_in_one_launch(n_q, monkeypatch):
+    launches, run = [], threads.run
+    monkeypatch.setattr(threads, "run", lambda *args: launches.append(run(*args)))
+    q, (k, v) = torch.randn(5, n_q, HEADS, SIZE), torch.randn(2, 2000, 2, HEADS, SIZE)
+    call = {"block_table": torch.randperm(2000).view(5, 400), "cache_seqlens": 799, "causal": True}
+    with torch.profiler.profile(profile_memory=True) as profile:
+        flash_attn_with_kvcache(q, k, v, **call)
+    assert len(launches) == 1
+    assert max(event.cpu_memory_usage for event in profile.events()) == q.nbytes
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"block_table": torch.tensor([[0, 1], [2, 4]])}, "contains 4 for sequence 1"),
+        ({"block_table": torch.tensor([[0], [1]])}, "full: sequence 1 needs 3"),
+        ({"block_table": torch.tensor([[0, 1]])}, "2, pages"),
+        ({"v": torch.ones(4, 1, HEADS, SIZE)}, "pages of 2 tokens, but v of 1"),
+        ({"v": torch.ones(3, 2, HEADS, SIZE)}, "contains 3"),
+        ({"v": torch.ones(4, 2, 2, SIZE)}, "v has 2"),
+        ({"k": torch.ones(4, 2, HEADS, 3)}, "head size"),
+        ({"cu_seqlens_q": cumulative([1, 2])}, "ends at 3"),
+        ({"cu_seqlens_k": torch.tensor([0, 2, 1])}, "never decrease"),
+        ({"alibi_slopes": torch.ones(3, HEADS)}, r"\(2, heads\)"),
+    ],
+)
+def test_a_bad_paged_varlen_call_is_refused(change, message):
+    cache, table = torch.ones(4, 2, HEADS, SIZE), torch.tensor([[0, 1], [2, 3]])
+    call = {"q": torch.ones(2, HEADS, SIZE), "k": cache, "v": cache, "block_table": table}
+    call |= {"cu_seqlens_q": cumulative([1, 1]), "cu_seqlens_k": cumulative([2, 3])}
+    with pytest.raises(ValueError, match=message):
+        flash.flash_attn_varlen_func(**call | change, max_seqlen_q=1, max_seqlen_k=3)
+
+
+def test_no_sequences_and_no_keys():
+    q, none, table = torch.ones(3, HEADS, SIZE), cumulative([]), torch.zeros(0, 1).int()
+    assert not flash.flash_attn_varlen_func(q, q, q, none, none, 0, 0).any()
+    assert not flash.flash_attn_varlen_func(
+        q, q[None], q[None], none, none, 0, 0, block_table=table
+    ).any()
+    empty = torch.ones(0, 4, HEADS, SIZE)
+    out = flash_attn_with_kvcache(q[None], empty, empty, cache_seqlens=0, block_table=[[7]])
+    assert out.shape == (1, 3, HEADS, SIZE) and not out.any()
 
 
 def test_packed_forms_take_their_arguments_in_flash_attns_order():

@@ -148,9 +148,19 @@ def test_folded_heads_follow_the_batch():
 
 
 @pytest.mark.parametrize("trace", [jit, fx])
-def test_varlen_checks_that_the_sequences_still_line_up(trace):
+def test_a_varlen_window_follows_new_boundaries(trace):
     def run(x, cu_q, cu_k):
         return flash.flash_attn_varlen_func(x, x, x, cu_q, cu_k, 8, 8, window_size=(1, 0))
+
+    x = torch.randn(8, 2, 4)
+    traced = trace(run, x, bounds(3, 8), bounds(3, 8))
+    assert_close(traced(x, bounds(3, 8), bounds(5, 8)), run(x, bounds(3, 8), bounds(5, 8)))
+
+
+@pytest.mark.parametrize("trace", [jit, fx])
+def test_varlen_checks_that_the_sequences_still_line_up(trace):
+    def run(x, cu_q, cu_k):
+        return flash.flash_attn_varlen_func(x, x, x, cu_q, cu_k, 8, 8, alibi_slopes=[0.5, 0.25])
 
     x = torch.randn(8, 2, 4)
     traced = trace(run, x, bounds(3, 8), bounds(3, 8))
