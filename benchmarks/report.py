@@ -39,6 +39,8 @@ def page(sections: Sections) -> str:
         "models": block(
             _models, {"long-prefill": "Time to first token", "models": "Tokens a second"}
         ),
+        "generate": block(_models, {"generate": ""}),
+        "paged": block(_paged, {"paged": ""}),
         "costs": block(_costs, {"startup": "Start-up", "memory": "Peak memory"}),
         "seeing": block(_seeing, {"summarize": "Times against attention", "seeing": "The rest"}),
         "variants": block(_variants, {"variants": ""}),
@@ -65,7 +67,8 @@ def section(sections: Sections, name: str) -> str:
         "summarize": partial(_speedups, sides=("attention", "summarize")),
         "ring": _ring,
         "variants": _variants,
-        **dict.fromkeys(("models", "long-prefill"), _models),
+        **dict.fromkeys(("models", "generate", "long-prefill"), _models),
+        "paged": _paged,
         **dict.fromkeys(("startup", "memory", "seeing"), _costs),
     }
     if not (records := _records(sections, name)):
@@ -142,6 +145,11 @@ def _range(record: Record) -> str:
 def _speedups(records: Records, sides: tuple[str, str] = ("headwise", "SDPA")) -> str:
     lines = [[r["row"], r["inputs"], *_times(r), _ratio(r), _range(r)] for r in records]
     return _table(["Row", SHAPE, *sides, "Ratio", "Range"], lines)
+
+
+def _paged(records: Records) -> str:
+    lines = [[r["inputs"], *_times(r), _ratio(r)] for r in records]
+    return _table(["Work", "Paged", "Contiguous", "Ratio"], lines)
 
 
 def _kernels(kernels: Records, avx2: Records, peers: Records) -> str:

@@ -3,7 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import kernels, layer, memory, models, ring, seeing, startup, sweep, variants
+from benchmarks import (
+    decoding,
+    kernels,
+    layer,
+    memory,
+    models,
+    ring,
+    seeing,
+    startup,
+    sweep,
+    variants,
+)
 from benchmarks.jobs import Job, Plan
 
 
@@ -34,6 +45,8 @@ SECTIONS: dict[str, Callable[[Plan], list[Job]]] = {
     "memory": memory.memory,
     "variants": variants.variants,
     "models": models.models,
+    "paged": decoding.paged,
+    "generate": decoding.generate,
     "ring": ring.ring,
     "peers": kernels.peers,
     "seeing": _seeing,
