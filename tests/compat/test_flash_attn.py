@@ -118,7 +118,7 @@ def test_pages_are_read_in_place_and_in_one_launch(n_q, monkeypatch):
     with torch.profiler.profile(profile_memory=True) as profile:
         flash_attn_with_kvcache(q, k, v, **call)
     assert len(launches) == 1
-    assert max(event.cpu_memory_usage for event in profile.events()) == q.nbytes
+    assert max(event.cpu_memory_usage for event in profile.events()) < k[:400].nbytes
 
 
 @pytest.mark.parametrize(

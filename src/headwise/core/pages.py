@@ -24,7 +24,7 @@ class Pages(NamedTuple):
     stops: np.ndarray  # (batch,)
 
     def checked(self, n_pages: int) -> "Pages":
-        table = np.array(self.table, np.int64)
+        table = np.array(self.table, np.int64, order="C")
         if table.ndim != 2 or len(table) != len(self.stops):
             expected = f"({len(self.stops)}, pages)"
             raise ShapeError(f"{self.name} must have shape {expected}, got {table.shape}")

@@ -131,7 +131,8 @@ def test_in_pages_and_packed(dtypes, seed):
     assert_same_bits(flash.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 0, 0, **rules), alone)
 
     width = max(k_lengths) // page + 1
-    table = torch.from_numpy(rng.permutation(batch * width)).view(batch, width)
+    table = torch.from_numpy(rng.permutation(batch * width))
+    table = pick([table.view(batch, width), table.view(width, batch).T])
     caches = torch.full((2, batch * width, page, kv_heads, d), torch.nan, dtype=dtype)
     for i, n in enumerate(k_lengths):
         slots = slice(None), table[i, torch.arange(n) // page], torch.arange(n) % page
