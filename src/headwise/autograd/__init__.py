@@ -5,7 +5,6 @@ the kernel. If it only needs a gradient, `eager` wraps the kernel. Whatever trac
 the call gets the custom ops of `ops`.
 """
 
-import sys
 from typing import Any
 
 from headwise.core.errors import needs_extra
@@ -15,7 +14,7 @@ with needs_extra("torch"):
     from torch import Tensor
     from torch.autograd import forward_ad
 
-from headwise.autograd import eager, ops, schema
+from headwise.autograd import eager, onnx, ops, schema
 from headwise.autograd.gradients import readable
 from headwise.core import arrays, problem, tracing
 from headwise.core.expression import binding
@@ -26,7 +25,6 @@ __all__ = [
     "attention",
     "draw_seed",
     "is_direct",
-    "is_exporting_onnx",
     "is_tracked",
     "prepare",
     "readable",
@@ -84,11 +82,6 @@ def draw_seed() -> Tensor:
     return torch.randint(2**63 - 1, (), device="cpu")
 
 
-def is_exporting_onnx() -> bool:
-    onnx = sys.modules.get("torch.onnx")  # slow to import
-    return onnx is not None and tracing.is_tracing() and onnx.is_in_onnx_export()
-
-
 def is_tracked(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     """Whether torch must see the call. If not, it goes straight to the kernel, which is cheaper."""
     inputs = _differentiable(q, k, v, options)
@@ -99,6 +92,8 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
 ) -> tuple[Tensor, Tensor]:
     """(out, lse) of a call that torch tracks."""
+    if onnx.is_exporting():
+        return onnx.attention(q, k, v, options)
     if not tracing.is_compiling():
         # Backward reads the options again, and autograd notices changes to tensors only.
         mask = options.mask

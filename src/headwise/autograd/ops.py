@@ -1,14 +1,17 @@
 """torch.ops.headwise.attention and attention_backward, for whatever traces or transforms a call."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
-from headwise.autograd import batching, gradients, higher, schema, tangents
+from headwise.autograd import batching, gradients, higher, onnx, schema, tangents
 from headwise.autograd.higher import Derivative
 from headwise.autograd.schema import SCHEMA, OpArgs, flatten, gather, spread, unflatten
 from headwise.core import arrays, sizes, tracing
@@ -19,6 +22,8 @@ _BACKWARD_SCHEMA = (
     "Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool with_bias, "
     + SCHEMA.replace("Tensor[]", "Tensor?[]")
 )
+# Told of each run of the op, and when it began. A compiled graph's calls are seen nowhere else.
+observers: list[Callable[[float, OpArgs], None]] = []
 
 
 def are_needed(*inputs: Any) -> bool:
@@ -54,7 +59,11 @@ def forward_op(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
         raise NotImplementedError(  # it calls the bare op, which would drop the tangents
             "an exported or traced program has no forward mode; use the model that it came from"
         )
-    return gradients.forward(*unflatten(OpArgs(*call)))
+    start, args = perf_counter(), OpArgs(*call)
+    results = gradients.forward(*unflatten(args))
+    for observer in observers:
+        observer(start, args)
+    return results
 
 
 @forward_op.register_fake
@@ -65,6 +74,16 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     dtype = wide if gradients.keeps_wide_output(q, call.backend) else q.dtype
     out = arrays.empty_heads(q if q.ndim > 2 else q[None], size.out, dtype)
     return out, q.new_empty(size.rows, dtype=wide), q.new_empty((*size.rows, 2), dtype=wide)
+
+
+@forward_op.register_torch_dispatch(FunctionalTensorMode)
+def _(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """The ONNX exporter may be given a program that was exported earlier, with the op in it."""
+    if not ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()):
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    with mode:
+        out, lse = onnx.attention(*unflatten(OpArgs(*args))[:4])
+        return out.to(lse.dtype if args[0].is_cpu else out.dtype), lse, torch.stack([lse] * 2, -1)
 
 
 @torch.library.custom_op(

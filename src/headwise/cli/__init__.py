@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperCommand
 
 import headwise
-from headwise.cli import check, doctor, explain, survey
+from headwise.cli import check, doctor, explain, run, survey
 from headwise.cli.console import short_errors, standard_streams
 
 __all__ = ["app", "main"]
@@ -31,6 +31,7 @@ app = typer.Typer(
 )
 for _command in explain.explain, check.check, survey.survey, doctor.doctor:
     app.command(cls=_Command)(short_errors()(_command))
+app.command(context_settings=run.SETTINGS)(short_errors()(run.run))
 
 
 def _show_version(wanted: bool) -> None:

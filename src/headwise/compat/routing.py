@@ -15,8 +15,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from headwise import functional
 from headwise.compat import sdpa
 from headwise.core import tracing
+from headwise.core.sizes import MAX_HEAD_SIZE
 
-REFUSALS = ValueError, TypeError, NotImplementedError  # what validation raises
+_MAX_GPU_HEAD_SIZE = 256  # the Triton backend's, which is slow to import
 _PLAIN = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
@@ -34,17 +35,21 @@ class SdpaCall(NamedTuple):
     enable_gqa: bool = False
 
 
-def obstacle(*tensors: Tensor) -> str | None:
-    """Why the kernels cannot take these, of which the first is the query."""
-    for x in tensors:
+def obstacle(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> str | None:
+    """Why the kernels cannot take these tensors."""
+    for x in query, key, value, *others:
         if x.is_nested:
             return "nested tensors"
         if type(x) not in _PLAIN:
             return f"a tensor subclass, {type(x).__name__}"
-    query = tensors[0]
     if not (query.is_cpu or query.is_cuda):
         return f"tensors on {query.device.type}"
-    return None if query.dtype in _FLOATS else f"the dtype {query.dtype}"
+    if query.dtype not in _FLOATS or (query.is_cuda and query.dtype is torch.float64):
+        return f"the dtype {query.dtype}"
+    limit = MAX_HEAD_SIZE if query.is_cpu else _MAX_GPU_HEAD_SIZE
+    if query.ndim and value.ndim and (query.shape[-1] > limit or value.shape[-1] > limit):
+        return f"a head size over {limit}"
+    return None
 
 
 def run(call: SdpaCall, attention: Callable[..., Any] = functional.attention) -> Tensor:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from headwise import autograd, functional, hooks
+from headwise import functional, hooks
+from headwise.autograd import onnx
 from headwise.compat import callers, routing
 from headwise.compat.routing import SdpaCall
 from headwise.compat.subclassing import class_of, set_class
@@ -136,7 +137,7 @@ def _attend(module: nn.Module, call: SdpaCall) -> Tensor:
         if reason:
             raise NotImplementedError(f"{type(module).__name__} attends over {reason}")
         return _attend_hooked(module, call)
-    if reason is None and not autograd.is_exporting_onnx():
+    if reason is None and not onnx.is_exporting():
         return routing.run(call)
     if reason and not (tracing.is_compiling() or call.query.is_meta):
         warnings.warn(f"headwise leaves this call to torch, since it has {reason}", stacklevel=3)

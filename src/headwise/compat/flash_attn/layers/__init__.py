@@ -1,0 +1,3 @@
+"""Of flash-attn's layers, the one that its users import with its attention: `rotary`."""
+
+__all__: list[str] = []
