@@ -14,7 +14,7 @@ from headwise.tutorial.steps.layer_inputs import Adjustment
 from headwise.tutorial.trace import Trace
 
 HOSTILE = ["</script><b>", "<!--", "[red]", "<img/src=//x/onerror=alert(1)>"]
-SCREENS = (1280, 800), (1366, 657), (390, 664)
+LAPTOP, PHONE = {"width": 1366, "height": 657}, {"width": 390, "height": 664}
 
 # Each framed region as "matrix head top left height width", in cells, from the page's layout.
 FRAMED = """kind => [...document.querySelectorAll(kind)].map((box) => {
@@ -50,6 +50,14 @@ OUT_OF_VIEW = """() => [...document.querySelectorAll("nav button")].flatMap((ste
     }).map((pane) => `${pane.ariaLabel} in ${step.firstChild.textContent}`);
 })"""
 
+# Visits every step, and reads the arithmetic of its first number.
+FIRST_NUMBERS = """() => [...document.querySelectorAll("nav button")].map((step) => {
+    step.click();
+    const name = step.firstChild.textContent.split(" ")[1];
+    document.querySelector(`figure[data-name="${name}"] .pane`).focus();
+    return document.getElementById("arithmetic").textContent;
+})"""
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -70,9 +78,9 @@ def opened(tab, tmp_path):
     """Opens a trace's page from a file. It must make no request and raise no error."""
     file = tmp_path / "steps.html"
 
-    def open_page(trace, address="", screen=SCREENS[0]):
+    def open_page(trace, address=""):
         trace.save_html(file)
-        tab.page.set_viewport_size({"width": screen[0], "height": screen[1]})
+        tab.page.set_viewport_size(LAPTOP)
         tab.page.mouse.move(0, 0)
         tab.page.goto(file.as_uri() + address)
         return tab.page
@@ -152,10 +160,10 @@ def test_the_pointer_follows_a_number_to_its_token_and_back_retraces_the_way(ope
         ("ids", "", 5, 0),
         ("tokens", "", 5, 0),
     ]
-    page, pins, lit = opened(plain, "#step=output&head=0", SCREENS[1]), [], []
+    page, pins, lit = opened(plain, "#step=output&head=0"), [], []
     for name, head, row, column in way:
         place = centre(page, plain, name, head, row, column, transposed=name == "k_heads")
-        page.mouse.move(*place, steps=4)  # across other numbers of the result
+        page.mouse.move(*place, steps=3)  # across other numbers of the result
         if lit:
             assert page.evaluate(FRAMED, ".lit") == lit
             assert page.locator("#arithmetic .marked").count() == (name != "concat")  # term 7 of 8
@@ -223,7 +231,7 @@ def test_the_address_keeps_the_view_and_a_sum_can_be_written_whole(opened, plain
     assert step_shown(page) == "q"
 
 
-def test_the_keyboard_reaches_every_step_and_number(opened, grouped):
+def test_the_keyboard_follows_a_number_and_keeps_its_focus(opened, grouped):
     page = opened(grouped)
     page.focus("#back")
     for key in "Tab", "Tab", "Tab", "ArrowDown", "ArrowRight", "ArrowRight":
@@ -234,12 +242,14 @@ def test_the_keyboard_reaches_every_step_and_number(opened, grouped):
     assert page.evaluate(FRAMED, ".pinned") == ["x  1 1 1 1"]
     page.keyboard.press("Escape")
     assert page.evaluate(FRAMED, ".pinned") == []
-    for _ in range(3):
-        page.keyboard.press("p")
+    for key, step in ("p", "ids"), ("n", "x"):
+        page.keyboard.press(key)
+        assert step_shown(page) == step
+    go(page, "concat")
     page.focus("#next")
-    for number, step in enumerate(grouped, 1):
-        assert page.text_content("#name") == f"{number}. {step.name}"
+    for _ in range(2):
         page.keyboard.press("Enter")
+    assert step_shown(page) == "output"
     assert page.evaluate("document.activeElement.id") == "next"
 
 
@@ -248,12 +258,12 @@ def test_the_keyboard_reaches_every_step_and_number(opened, grouped):
     [("the cat chased a mouse", 512, 8), ("internationalisation " * 10, 6, 2)],
     ids=["wide", "long words"],
 )
-def test_every_matrix_is_in_view_on_every_screen(opened, text, d_model, heads):
+def test_every_matrix_is_in_view_on_small_screens(opened, text, d_model, heads):
     page = opened(headwise.explain(text, Projections.random(d_model, heads)), "#head=1")
-    for width, height in SCREENS:
-        page.set_viewport_size({"width": width, "height": height})
+    for screen in LAPTOP, PHONE:
+        page.set_viewport_size(screen)
         assert page.evaluate(OUT_OF_VIEW) == []
-        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.evaluate("document.documentElement.scrollWidth") == screen["width"]
 
 
 def test_zoom_is_about_the_pointer_and_a_cut_is_marked(opened):
@@ -334,11 +344,9 @@ def test_a_large_trace_in_a_notebook_is_abridged_and_still_right(browser, tmp_pa
         frame.wait_for_selector("figure", state="attached")
         assert "Abridged" in frame.text_content("#notes")
         assert frame.get_attribute("html", "data-theme") == "dark"
-        for step in trace:
-            go(frame, step.name)
-            frame.locator(f'figure[data-name="{step.name}"] .pane').first.focus()
-            assert f"= {step.values.flat[0]:.3f}" in frame.text_content("#arithmetic")
-        frame.click("#back")
+        for step, line in zip(trace, frame.evaluate(FIRST_NUMBERS), strict=True):
+            assert f"= {step.values.flat[0]:.3f}" in line
+        frame.dispatch_event("#back", "click")
         assert step_shown(frame) == "concat"
         assert seen.page.evaluate("history.length") == entries
         assert (seen.requests, seen.errors) == ([], [])

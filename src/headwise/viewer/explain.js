@@ -38,11 +38,7 @@ function scaleNote() {
   if (drawn.some(({ unit, fitted }) => `${unit}` !== `${fitted}`))
     return "Zoomed: each matrix scrolls.";
   const units = new Set(drawn.flatMap(({ unit }) => unit));
-  return units.size > 1
-    ? "Cells are stretched to be readable."
-    : units.size
-      ? "Drawn to scale."
-      : "";
+  return units.size > 1 ? "Not to scale." : units.size ? "Drawn to scale." : "";
 }
 
 function render() {
@@ -127,7 +123,8 @@ function maskLegend() {
 function start() {
   for (const id of ["title", "sizes"]) byId(id).textContent = trace[id];
   byId("notes").textContent = trace.notes.join(" ");
-  byId("footnotes").textContent = [trace.sizes, ...trace.notes].join(" "); // a narrow header has neither
+  // On a narrow screen, the header has no room for these.
+  byId("footnotes").textContent = [`${trace.title}.`, trace.sizes, ...trace.notes].join(" ");
   byId("checks").textContent = trace.checks.join(" ");
   for (const [what, ...cells] of trace.costs) {
     const figures = cells.map((text) => element("td", {}, text));

@@ -47,7 +47,7 @@ def _on_random_vectors(screen: Screen, own: int, n_k: int) -> None:
     screen.say(
         "Unscaled, a larger head puts nearly all the weight on one key. The softmax saturates: "
         "a change in a score hardly moves the weights, so little gradient reaches W_q and W_k. "
-        f"Dividing by d_k overshoots, towards equal weights of 1 / {n_k} = {1 / n_k:.2g}."
+        f"Dividing by d_k overshoots, towards equal weights of {1 / n_k:.2g}."
     )
 
 
@@ -82,7 +82,7 @@ def _on_this_layer(screen: Screen, record: TraceRecord) -> None:
     )
     if record.setting.origin:
         screen.say(
-            "Training set this model's q and k for its own factor, so its std need not be 1."
+            "A trained model's q and k need not have variance 1, nor its scaled scores."
         )
 
 
