@@ -70,7 +70,7 @@ def attribute(
 
 
 class Experiment:
-    """One metric on one input. Make it and run it inside `evaluating`.
+    """One metric on one input. Run it inside `evaluating`.
 
     A head's output is replaced by that on `source`, by its layer's `means`, or else by zeros.
     """
@@ -85,22 +85,26 @@ class Experiment:
         means: Mapping[int, Tensor] | None = None,
     ) -> None:
         self._model, self._metric, self._inputs, self._layers = model, metric, inputs, layers
-        self._means = means
+        self._source, self._means = source, means
+        self._stored: dict[int, list[Tensor]] = defaultdict(list)  # the outputs on the source
         self._shapes: dict[int, list[torch.Size]] = {}  # of the last pass's outputs, call by call
-        self._source: dict[int, list[Tensor]] | None = None
-        if source is not None:
-            stored = self._source = defaultdict(list)
-            self._forward(source, lambda index, _, z: stored[index].append(z.clone()))
+        self._change: PerCall | None = None
 
     def run(self, method: str, show_progress: bool = False) -> tuple[float, dict[int, Tensor]]:
         """The metric, and the effects of each layer that runs. A long run shows progress anyway."""
-        return (self._patch if method == "patch" else self._differentiate)(show_progress)
+        with edit(self._model, self._edit):
+            if self._source is not None:
+                self._forward(self._source, self._store)
+            return (self._patch if method == "patch" else self._differentiate)(show_progress)
+
+    def _store(self, index: int, _call: int, z: Tensor) -> None:
+        self._stored[index].append(z.clone())
 
     def _replacement(self, index: int, call: int, z: Tensor) -> Tensor:
         if self._source is None:
             fill = z.new_zeros(()) if self._means is None else self._means[index][:, None].to(z)
             return fill.expand_as(z)
-        stored = self._source[index]
+        stored = self._stored[index]
         if call >= len(stored) or stored[call].shape != z.shape:
             raise self._misfit(index)
         return stored[call]
@@ -115,9 +119,8 @@ class Experiment:
 
         value = self._measure(check).item()
         effects = self._zeros()
-        with progress.passes(
-            "Patching heads", sum(map(len, effects.values())), show_progress
-        ) as advance:
+        heads = sum(map(len, effects.values()))
+        with progress.passes("Patching heads", heads, show_progress) as advance:
             for layer, row in effects.items():
                 for head in range(len(row)):
                     row[head] = self._measure(partial(swap, layer, head)).item() - value
@@ -153,7 +156,7 @@ class Experiment:
             advance()
             if value.requires_grad:
                 # Activation checkpointing runs layers again, and must get the same graph.
-                with self._editing(lambda _, __, z: z + anchor.to(z)):
+                with self._changing(lambda _, __, z: z + anchor.to(z)):
                     torch.autograd.grad(value, anchor, allow_unused=True)
             if not terms:
                 raise ValueError(
@@ -176,7 +179,7 @@ class Experiment:
 
     def _measure(self, change: PerCall) -> Tensor:
         output = self._forward(self._inputs, change)
-        for index, stored in (self._source or {}).items():
+        for index, stored in self._stored.items():
             if len(stored) != len(self._shapes.get(index, ())):
                 raise self._misfit(index)
         return _as_scalar(self._metric(output))
@@ -184,10 +187,7 @@ class Experiment:
     def _misfit(self, index: int) -> ShapeError:
         on_source, on_inputs = (
             " then ".join(str(tuple(shape)) for shape in shapes) or "nothing"
-            for shapes in (
-                [x.shape for x in (self._source or {})[index]],
-                self._shapes.get(index, []),
-            )
+            for shapes in ([x.shape for x in self._stored[index]], self._shapes.get(index, []))
         )
         return ShapeError(
             f"source must have the shape of inputs, but layer {index} gives {on_source} on source "
@@ -198,22 +198,25 @@ class Experiment:
     def _forward(self, inputs: Mapping[str, Any], change: PerCall) -> Any:
         # A model that samples draws the same numbers in every pass.
         devices = list({x.device for x in self._model.parameters() if x.is_cuda})
-        with self._editing(change) as self._shapes, torch.random.fork_rng(devices):
+        self._shapes = {}
+        with self._changing(change), torch.random.fork_rng(devices):
             return self._model(**{name: _fresh(x) for name, x in inputs.items()})
 
     @contextmanager
-    def _editing(self, change: PerCall) -> Iterator[dict[int, list[torch.Size]]]:
-        """Gives the shapes of the chosen layers' outputs, which grow as the pass goes on."""
-        shapes: dict[int, list[torch.Size]] = {}
+    def _changing(self, change: PerCall) -> Iterator[None]:
+        """Outside this block nothing is changed, since the metric may call the model too."""
+        self._change = change
+        try:
+            yield
+        finally:
+            self._change = None
 
-        def numbered(layer: EditedLayer, z: Tensor) -> Any:
-            if layer.index not in self._layers:
-                return None
-            shapes.setdefault(layer.index, []).append(z.shape)
-            return change(layer.index, len(shapes[layer.index]) - 1, z)
-
-        with edit(self._model, numbered):
-            yield shapes
+    def _edit(self, layer: EditedLayer, z: Tensor) -> Any:
+        if self._change is None or layer.index not in self._layers:
+            return None
+        calls = self._shapes.setdefault(layer.index, [])
+        calls.append(z.shape)
+        return self._change(layer.index, len(calls) - 1, z)
 
 
 def _checked(model: torch.nn.Module, what: str, given: Any) -> dict[str, Any]:
