@@ -100,8 +100,8 @@ IN_LAYER = {
     + [(layer_with, *item) for item in IN_LAYER.items()],
 )
 def test_names_each_mistake(make, fault, name):
-    report = headwise.check(make(fault))
-    assert not report.ok
+    report = headwise.check(make(fault), mask="visible")
+    assert (report.ok, report.verdict) == (False, "wrong")
     assert report.mistakes == (name,)
     assert report.mend.split()[0] in str(report)
 
@@ -207,7 +207,7 @@ def test_names_mistakes_in_torch():
         e = torch.exp(q @ k.mT / q.shape[-1] ** 0.5)
         return e / e.sum(-1, keepdim=True) @ v
 
-    assert headwise.check(inverted).mistakes == ("mask_inverted",)
+    assert headwise.check(inverted, mask="visible").mistakes == ("mask_inverted",)
     assert headwise.check(overflowing, library="torch").mistakes == ("softmax_overflow",)
 
 
@@ -270,7 +270,6 @@ def merge_folded(x, n_heads, transpose=(0, 2, 1, 3)):
         ("merge", lambda x: x.transpose(0, 2, 1, 3).reshape(len(x), x.shape[2], -1), None),
         ("split", lambda x, h: x.reshape(len(x), h, x.shape[1], -1), "split_without_transpose"),
         ("split", lambda x, h: x.reshape(len(x) * h, x.shape[1], -1), "split_without_transpose"),
-        ("split", lambda x, h: x.reshape(*x.shape[:2], h, -1), "split_without_transpose"),
         ("split", lambda x, h: np.stack([x[..., i::h] for i in range(h)], 1), "heads_interleaved"),
         ("split", lambda x, h: np.concatenate(np.split(x, h, 2)), "heads_before_batch"),
         ("merge", lambda x: x.reshape(len(x), x.shape[2], -1), "merge_without_transpose"),

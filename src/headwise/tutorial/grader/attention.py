@@ -1,121 +1,261 @@
-"""Checking a learner's attention or whole layer, by matching it against wrong computations."""
+"""The verdict on a learner's attention, layer or module."""
 
+import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, combinations
+from dataclasses import replace
+from inspect import Parameter
+from itertools import product
+from typing import Any
 
 import numpy as np
 
-from headwise.tutorial.grader import exercises, mistakes
-from headwise.tutorial.grader.exercises import agree
-from headwise.tutorial.grader.learner import Attempt, Learner
-from headwise.tutorial.grader.mistakes import Variant
-from headwise.tutorial.grader.parameters import Caller
-from headwise.tutorial.grader.report import Report, example_of
+from headwise.tutorial.grader.conventions import (
+    CHOICES,
+    FLAG,
+    Convention,
+    Fixed,
+    how_to_fix,
+    mask_forms,
+    spelled,
+)
+from headwise.tutorial.grader.exercises import ExerciseSizes, Weights
+from headwise.tutorial.grader.parameters import Caller, is_flag
+from headwise.tutorial.grader.report import Report, Verdict, example_of
+from headwise.tutorial.grader.search import Finding, Search, Trial
+from headwise.tutorial.grader.variants import BOTH_INTERLEAVED
 
-_LAYOUTS = {
-    "attention": {4: "(batch, heads, n, d)", 3: "(batch, n, d)", 2: "(n, d)"},
-    "layer": {3: "(batch, n, d_model)", 2: "(n, d_model)"},
-}
-
-
-def grade(learner: Learner, kind: str) -> Report:
-    caller, layouts = Caller(learner, kind), _LAYOUTS[kind]
-    by_rank = {
-        rank: [
-            [caller.attempt(exercise) for exercise in exercises.suite(kind, rank, mask_kinds)]
-            for mask_kinds in caller.mask_suites()
-        ]
-        for rank in layouts
-    }
-    rank = max(layouts, key=lambda rank: (max(a.progress for a in chain(*by_rank[rank])), rank))
-    suites = by_rank[rank]
-    first = next(iter(suites[0][0].exercise.inputs))
-    notes = [f"Tried in {learner.library}, with {first} as {layouts[rank]}."]
-    if rank != max(layouts):
-        notes.append(f"It does not take {layouts[max(layouts)]}.")
-    if caller.takes("mask"):
-        notes.append("In the mask, True means that a key is visible.")
-
-    for attempts in suites:
-        if all(attempt.right for attempt in attempts):
-            if attempts is not suites[0]:
-                notes.append("It is causal: each query sees its own key and the earlier ones.")
-            notes.append(f"It matches the reference on {len(attempts)} inputs, large scores too.")
-            return Report(learner.name, kind, learner.library, notes=tuple(notes))
-
-    for lower in range(rank - 1, 1, -1):
-        if any(all(a.right for a in attempts) for attempts in by_rank[lower]):
-            notes.append(f"It is right for {layouts[lower]}; count axes from the end, as -1.")
-            break
-    found, attempts = _diagnose(kind, suites)
-    failed = next(attempt for attempt in attempts if not attempt.right)
-    smaller = map(caller.attempt, exercises.smaller(kind, rank, failed.exercise))
-    smallest = next((a for a in smaller if not a.right and _symptom(a) == _symptom(failed)), failed)
-    return Report(learner.name, kind, learner.library, found, example_of(smallest), tuple(notes))
+# Head sizes that code may be written for, and the most mistakes to look for at each.
+_USUAL_HEAD_SIZES = {8: 0, 16: 0, 32: 0, 128: 0, 64: 1}
 
 
-def _symptom(attempt: Attempt) -> object:
-    return attempt.error, attempt.progress, attempt.got is None or np.isfinite(attempt.got).all()
+def grade_function(caller: Caller, kind: str, fixed: Fixed, declared: dict[str, int]) -> Report:
+    """`declared` has the sizes that the code is written for, if any."""
+    sizes = ExerciseSizes()
+    heads = declared.get("n_heads", sizes.heads)
+    if caller.task.merged and not any(map(caller.takes, ("n_heads", "d_k"))):
+        heads = declared.get("n_heads", 1) if caller.learner.positional else heads
+    d_k = declared.get("d_k") or ("n_heads" in declared and declared.get("d_model", 0) // heads)
+    size = d_k or sizes.d_k
+    sizes = ExerciseSizes(3 if heads == 2 else 2, heads, 5, 5, size, size)
+    report = grade(caller, kind, fixed, sizes, any_d_k=not d_k)
+    if report.verdict == "unjudged" and not d_k:  # it may divide by a number of its own
+        for size, most in _USUAL_HEAD_SIZES.items():
+            other = grade(caller, kind, fixed, sizes._replace(d_k=size, d_v=size), most=most)
+            if other.ok or (other.mistake and "scale" not in other.mistake):
+                report, d_k = other, size
+                break
+    return replace(report, conditions=(*report.conditions, *[f"d_k is {d_k}"] * bool(d_k)))
 
 
-def _diagnose(kind: str, suites: list[list[Attempt]]) -> tuple[tuple[str, ...], list[Attempt]]:
-    """The fewest mistakes that give the function's numbers, and the attempts that show them."""
-    for count in range(3):
-        for *ordinary, large in suites:
-            for variants in _candidates(kind, ordinary, count):
-                if _explains(variants, ordinary):
-                    names = tuple(variant.mistake for variant in variants)
-                    names += ("softmax_overflow",) * _overflows(variants, large)
-                    return names, [*ordinary, large]
-    # How masking interacts with another mistake varies (-1e9 is not -inf), so try without them.
-    unmasked = [a for a in suites[0][:-1] if a.exercise.mask_kind in ("none", "all")]
-    for count in 1, 2:
-        for variants in _candidates(kind, unmasked, count):
-            if _explains(variants, unmasked):
-                return tuple(variant.mistake for variant in variants), suites[0]
-    return (), min(suites, key=_distance)
+def grade(
+    caller: Caller,
+    kind: str,
+    fixed: Fixed,
+    sizes: ExerciseSizes,
+    own_weights: Sequence[Weights] = (),
+    any_d_k: bool = False,
+    most: int = 2,
+) -> Report:
+    """Each parameter that takes a mask is tried in turn, and `fixed` is about the first."""
+    other_sizes = {}
+    if caller.task.inputs > 1:
+        other_sizes["more keys than queries"] = sizes._replace(n_k=sizes.n_q + 2)
+    if not caller.task.merged:
+        other_sizes["a d_v other than d_k"] = sizes._replace(d_v=sizes.d_k + 3)
+    if any_d_k:
+        other_sizes[f"a d_k other than {sizes.d_k}"] = sizes._replace(d_k=6, d_v=6)
+
+    def judge(mask: Parameter | None, fixed: Fixed) -> Report:
+        search = Search(caller, mask, sizes, other_sizes, own_weights)
+        return _Judge(search, kind, fixed).report(most)
+
+    first, *others = sorted(caller.masks, key=is_flag) or [None]  # type: ignore[list-item]
+    report = judge(first, fixed)
+    for mask in others if report.ok else ():
+        other = judge(mask, report.conventions | {"mask": None})
+        if other.ok:
+            condition = f", if {_joined(other.conditions)}" if other.conventions["mask"] else ""
+            note = f"With {mask.name} it is right too{condition}."
+        elif is_flag(mask) and other.example and other.example.got is None:
+            note = f"{mask.name} is not checked: it raises an error without a mask."
+        else:
+            return replace(other, notes=(*other.notes, f"This is with {mask.name}."))
+        report = replace(report, notes=(*report.notes, note))
+    return report
 
 
-def _candidates(kind: str, attempts: list[Attempt], count: int) -> Iterator[tuple[Variant, ...]]:
-    masked = any(attempt.exercise.mask_kind in ("random", "causal") for attempt in attempts)
-    for variants in combinations(mistakes.variants(kind, masked), count):
-        stages = {variant.stage for variant in variants}
-        # Along another axis, a correct mask of -1e9 can act just like a wrong one.
-        ambiguous = "softmax" in stages and stages & {"visible", "weigh"}
-        if len(stages) == count and not ambiguous:
-            yield variants
+def _joined(conditions: Sequence[str]) -> str:
+    return " and ".join(conditions)
 
 
-def _explains(variants: Sequence[Variant], attempts: list[Attempt]) -> bool:
-    """Whether these mistakes give every result, and at least one wrong result confirms them."""
-    confirmed = False
-    for attempt in attempts:
-        got = attempt.got
-        if got is None:
-            continue
-        computed = mistakes.compute(attempt.exercise, *variants)
-        if computed is None or computed[0].shape != got.shape:
+def conventions_for(
+    caller: Caller, mask: Parameter | None, fixed: Fixed, batched: bool
+) -> list[Convention]:
+    layouts: Sequence[str] = (
+        ("bnd", "nbd", "bdn") if caller.task.merged else ("bhnd", "bnhd", "bnd")
+    )
+    if fixed["layout"] and not caller.task.merged:
+        layouts = [fixed["layout"]] * batched
+    elif not batched:
+        layouts = ["nd", "dn"]
+    weights: Sequence[str | None] = [None]
+    if caller.task.matrices:
+        weights = [fixed["weights"]] if fixed["weights"] else CHOICES["weights"]
+    return [
+        Convention(layout, form, stored)
+        for layout, stored in product(layouts, weights)
+        for form in (
+            [None]
+            if mask is None
+            else [FLAG]
+            if is_flag(mask)
+            else mask_forms(layout, fixed["mask"])
+        )
+    ]
+
+
+class _Judge:
+    def __init__(self, search: Search, kind: str, fixed: Fixed) -> None:
+        self.search, self.kind, self.fixed, self.caller = search, kind, fixed, search.caller
+        self.first = "x" if self.caller.task.merged and not self.caller.takes("k") else "q"
+
+    def report(self, most: int) -> Report:
+        search = self.search
+        batched, unbatched = (
+            conventions_for(self.caller, search.mask, self.fixed, b) for b in (True, False)
+        )
+        # Code that runs on a batch is judged on one: softmax(axis=1) is right only without.
+        for conventions in batched, unbatched:
+            if finding := search.find(conventions, most):
+                return self._found(finding, batched, unbatched)
+            if finding := search.find_without_mask(conventions, most):
+                return self._found(finding, batched, unbatched, mask_known=False)
+        return self._unexplained([*batched, *unbatched], shrink=most > 1)
+
+    def _found(
+        self,
+        finding: Finding,
+        batched: list[Convention],
+        unbatched: list[Convention],
+        mask_known: bool = True,
+    ) -> Report:
+        search, (convention, reading, variants) = self.search, finding
+        own, trials = reading.weights, search.trials(convention)
+        if any(variant.mistake == "values_not_weighted" for variant in variants):
+            own = None  # W_q and W_k have no effect then, so what was found of them is void
+        notes = list(own.notes if own else ())
+        if own and BOTH_INTERLEAVED in variants:
+            variants = tuple(variant for variant in variants if variant is not BOTH_INTERLEAVED)
+            notes.append("Its heads take every n-th column, in the split and the merge alike.")
+        right = finding._replace(variants=tuple({*finding.variants} - {*variants}))
+        mistakes = [*(own.mistakes if own else ()), *(variant.mistake for variant in variants)]
+        large = search.with_large_scores(convention)
+        if self._overflows(finding, large):
+            mistakes.append("softmax_overflow")
+        shown = convention if mask_known else convention._replace(mask=None)
+
+        if mistakes:
+            if convention in batched and search.find(unbatched, 0) and not (own and own.mistakes):
+                notes.append("It is right for (n, d), with no batch; count axes from the end.")
+            ran = [t for t in (*trials, large) if t.attempt.got is not None or t is large]
+            failed = next((t for t in ran if not search.fits(right, t)), ran[mask_known and -2])
+            return self._report("wrong", right, shown, notes, failed, mistakes)
+        if not search.fits(finding, large):
+            notes.append("It matches the reference for ordinary scores, but not for large ones.")
+            return self._report("unjudged", right, shown, notes, large)
+        notes += self._limits(finding, trials)
+        return self._report("right", right, shown, notes)
+
+    def _limits(self, finding: Finding, trials: list[Trial]) -> Iterator[str]:
+        """The notes on right code."""
+        convention, reading, _ = finding
+        ran = [trial for trial in trials if trial.attempt.got is not None]
+        if reading.causal == "never" and not self.caller.masks:
+            yield "It has no mask: every query sees every key."
+        for limit in dict.fromkeys(trial.limit for trial in trials if trial.attempt.got is None):
+            if reading.causal == "never" or "keys" not in limit:
+                yield f"It does not take {limit}, which attention in general allows."
+        yield f"It matches the reference on {len(ran) + 1} inputs, large scores too."
+        yield from convention.alternatives(self.fixed)
+        if convention.layout == "bnd" and not self.caller.task.merged:
+            yield f"If it was to take {spelled('bhnd')}, {how_to_fix('layout', 'bhnd')}."
+
+    def _overflows(self, finding: Finding, large: Trial) -> bool:
+        """Whether large scores alone make the result non-finite."""
+        expected, got = self.search.expected(finding, large.exercise), large.attempt.got
+        if expected is None or not np.isfinite(expected).all():
             return False
-        result, nonempty = computed
-        if len(nonempty) == got.shape[-2]:  # a fully masked row has no agreed result
-            got, result = got[..., nonempty, :], result[..., nonempty, :]
-        if not agree(got, result):
-            return False
-        confirmed |= not attempt.right and bool(np.isfinite(result).any())
-    return confirmed if variants else all(attempt.right for attempt in attempts)
+        return large.attempt.error is OverflowError if got is None else not np.isfinite(got).all()
 
+    def _unexplained(self, conventions: list[Convention], shrink: bool) -> Report:
+        """Show the convention under which the code came furthest."""
+        search = self.search
 
-def _overflows(variants: Sequence[Variant], large: Attempt) -> bool:
-    """Whether large scores alone make the result non-finite."""
-    computed, got = mistakes.compute(large.exercise, *variants), large.got
-    if computed is None or not np.isfinite(computed[0]).all():
-        return False
-    return large.error is OverflowError if got is None else not np.isfinite(got).all()
+        def progress(finding: Finding) -> tuple[Any, ...]:
+            trials = [trial for trial in search.trials(finding.convention) if not trial.limit]
+            expected = search.expected(finding, trials[0].exercise)
+            shaped = np.shape(trials[0].attempt.got) == np.shape(expected)
+            ran = trials[-1].attempt.got is not None
+            right = sum(search.fits(finding, trial) for trial in trials)
+            return right, shaped, ran, trials[-1].attempt.lines
 
+        best = max((Finding(c, r) for c in conventions for r in search.readings(c)), key=progress)
+        failed = next(t for t in search.trials(best.convention) if not search.fits(best, t))
+        results = [[t.attempt.got for t in search.trials(c) if not t.limit] for c in conventions]
+        complete: list[Any] = [gots for gots in results if gots[-1] is not None]
+        # NaN under every convention that it takes is no matter of convention.
+        wrong = complete and not any(all(np.isfinite(x).all() for x in gots) for gots in complete)
+        notes = []
+        if failed.exercise.mask is not None and wrong:
+            notes.append("If the mask is multiplied by -inf, note that 0 * inf is NaN.")
+        elif failed is not search.trials(best.convention)[0]:
+            notes.append(f"It is right, except with {failed.limit or 'a mask'}.")
+        verdict: Verdict = "wrong" if wrong else "unjudged"
+        return self._report(verdict, best, best.convention, notes, failed, shrink=shrink)
 
-def _distance(attempts: list[Attempt]) -> float:
-    """How far the function is from a suite, on the square exercise that all suites share."""
-    square = attempts[-2]
-    if square.progress < 2:
-        return np.inf
-    return float(np.nan_to_num(abs(square.got - square.exercise.expected), nan=1.0).mean())
+    def _smallest(self, right: Finding, failed: Trial) -> Trial:
+        def symptom(trial: Trial) -> object:
+            got, expected = trial.attempt.got, self.search.expected(right, trial.exercise)
+            return got is not None and (np.shape(expected) == got.shape, np.isfinite(got).all())
+
+        task = self.caller.task
+        if failed.attempt.got is None or (task.merged and not task.matrices):
+            return failed
+        smaller = (self.search.trial(right.convention, e) for e in task.smaller(failed.exercise))
+        alike = (trial for trial in smaller if symptom(trial) == symptom(failed))
+        return next((trial for trial in alike if not self.search.fits(right, trial)), failed)
+
+    def _report(
+        self,
+        verdict: Verdict,
+        right: Finding,
+        shown: Convention,
+        notes: list[str],
+        failed: Trial | None = None,
+        mistakes: Sequence[str] = (),
+        shrink: bool = True,
+    ) -> Report:
+        learner, example = self.caller.learner, None
+        if failed:
+            failed = self._smallest(right, failed) if shrink else failed
+            example = example_of(failed.attempt, self.search.expected(right, failed.exercise))
+        axes = spelled(shown.layout)
+        axes = re.sub(r"\bd\b", "d_model", axes) if self.caller.task.merged else axes
+        tried = f"Tried in {learner.library}, with {self.first} as {axes}"
+        if shown.mask and "q" in shown.mask.axes:
+            tried += f" and the mask as {spelled(shown.mask.axes)}"
+        conditions = [*shown.conditions(self.first, self.caller.task.merged)]
+        if right.reading.causal != "never":
+            unless = " when it gets no mask" * (right.reading.causal != "always")
+            conditions.append(f"it is meant to be causal{unless}")
+        return Report(
+            learner.name,
+            self.kind,
+            learner.library,
+            tuple(dict.fromkeys(mistakes)),
+            example,
+            (f"{tried}.", *notes),
+            verdict,
+            shown.choices(),
+            tuple(conditions),
+        )

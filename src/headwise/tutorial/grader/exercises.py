@@ -1,119 +1,129 @@
-"""The inputs that a learner's attention is tried on, and the right answers."""
+"""The inputs that a learner's attention is tried on, before any convention is applied."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from headwise import functional, masks
-from headwise.layer import Projections, multi_head_attention
-
 TOLERANCE = 1e-4  # of the largest right value, which leaves room for float32
-LARGE = 128  # inputs times this give scores whose exp overflows in float64 too
+LARGE = 32  # gives scores whose exp overflows in float64 too, but that a mask of -1e4 still hides
 
-MaskKind = Literal["none", "all", "random", "causal"]
+# "shared" is random, and the same for every batch entry.
+MaskKind = Literal["none", "all", "shared", "random", "causal", "padding"]
 
 
 class ExerciseSizes(NamedTuple):
-    """No two are equal by default, so that a confused axis cannot go unnoticed."""
+    """Axes differ in size, so that a confused one cannot go unnoticed."""
 
     batch: int = 2
     heads: int = 3
     n_q: int = 5
-    n_k: int = 7
-    d_k: int = 4
-    d_v: int = 6
+    n_k: int = 5
+    d_k: int = 8
+    d_v: int = 8  # before the projections, it sets the width of a context
 
 
-# Some mistakes raise an error unless two sizes agree. These let them run, and so be recognised.
-SIZES = ExerciseSizes(), ExerciseSizes(d_v=4), ExerciseSizes(n_k=5, d_v=4)
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """A layer's matrices, as (in, out)."""
+
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    o: np.ndarray | None
+    heads: int
+    biases: tuple[np.ndarray | float, ...] = (0.0,) * 4
+    mistakes: tuple[str, ...] = ()  # in how a module uses its matrices
+    notes: tuple[str, ...] = ()
 
 
-class Exercise(NamedTuple):
-    inputs: dict[str, Any]  # such as q, k, v; or x, w_q, w_k, w_v, w_o, n_heads
-    expected: np.ndarray
-    mask: np.ndarray | None = None  # (n_q, n_k)
-    mask_kind: MaskKind = "none"
-    large: bool = False
+@dataclass(frozen=True, eq=False)
+class Exercise:
+    q: np.ndarray  # (batch, heads, n, d); or, before the projections, (batch, n, d_model)
+    k: np.ndarray
+    v: np.ndarray
+    weights: Weights | None  # a module has its own
+    mask: np.ndarray | None  # (batch, 1, n_q, n_k), True for a visible key
+    mask_kind: MaskKind
+    sizes: ExerciseSizes
+    large: bool
 
 
-def agree(got: np.ndarray, wanted: np.ndarray) -> bool:
+class Task(NamedTuple):
+    """What a function is given."""
+
+    inputs: int = 3  # 1 for x alone, 2 for x and a context, 3 for q, k and v
+    merged: bool = False  # whether they are (batch, n, d_model)
+    matrices: str = ""  # those that it takes, of "qkvo"
+
+    def make(
+        self,
+        sizes: ExerciseSizes,
+        mask_kind: MaskKind = "none",
+        large: bool = False,
+        integers: bool = False,
+        seed: int = 0,
+    ) -> Exercise:
+        rng = np.random.default_rng(seed)
+        batch, heads, n_q, n_k, d_k, d_v = sizes
+        width = heads * d_k
+
+        def draw(*shape: int, spread: float = 1.0) -> np.ndarray:
+            if integers:
+                return rng.integers(0, 3, shape).astype(np.float64)
+            return rng.normal(0, spread, shape).astype(np.float32).astype(np.float64)
+
+        def tokens(n: int, d: int) -> np.ndarray:
+            return draw(batch, n, heads * d) if self.merged else draw(batch, heads, n, d)
+
+        gain = LARGE if large else 1
+        q = tokens(n_q, d_k) * gain
+        k = tokens(n_k, d_v if self.merged else d_k) * gain if self.inputs > 1 else q
+        v = tokens(n_k, d_v) if self.inputs > 2 else k
+        weights = None
+        if self.matrices:
+            w_q, w_k, w_v, w_o = (draw(width, width, spread=width**-0.5) for _ in range(4))
+            weights = Weights(w_q, w_k, w_v, w_o if "o" in self.matrices else None, heads)
+        return Exercise(q, k, v, weights, _mask(mask_kind, sizes, rng), mask_kind, sizes, large)
+
+    def smaller(self, failed: Exercise) -> Iterator[Exercise]:
+        """Exercises like a failed one, in small integers, from the smallest up."""
+        every = map(ExerciseSizes._make, product(*(range(1, min(n, 3) + 1) for n in failed.sizes)))
+        square = failed.k is failed.q or failed.mask_kind == "causal"
+        alike = [s for s in every if s.n_q == s.n_k or not square]
+        alike = [s for s in alike if s.d_k == s.d_v or not self.merged]
+        alike.sort(key=lambda s: s.batch * s.heads * (s.n_q * s.d_k + s.n_k * (s.d_k + s.d_v)))
+        for sizes, seed in product(alike, range(3)):
+            yield self.make(sizes, failed.mask_kind, failed.large, True, seed)
+
+
+def _mask(kind: MaskKind, sizes: ExerciseSizes, rng: np.random.Generator) -> np.ndarray | None:
+    """Random and padding masks keep a key and lose one in each row, even if they are inverted.
+
+    No convention for an empty row is then asked of the learner.
+    """
+    batch, _, n_q, n_k, *_ = sizes
+    if kind == "none":
+        return None
+    if kind == "all":
+        mask = np.ones(n_k, bool)
+    elif kind == "causal":
+        mask = np.tri(n_q, n_k, dtype=bool)
+    elif kind == "padding":
+        mask = np.arange(n_k) < np.maximum(n_k - 1 - np.arange(batch), 1).reshape(-1, 1, 1, 1)
+    else:
+        diagonal = (np.arange(n_k) - np.arange(n_q)[:, None]) % max(min(n_q, n_k), min(n_k, 2))
+        coins = rng.random((1 if kind == "shared" else batch, 1, n_q, n_k)) < 0.5
+        mask = (diagonal == 0) | ((diagonal != 1) & coins)
+    return np.broadcast_to(mask, (batch, 1, n_q, n_k))
+
+
+def agree(got: np.ndarray | None, wanted: np.ndarray, tolerance: float = TOLERANCE) -> bool:
     """Equal to rounding, and not finite in the same places."""
-    if got.shape != wanted.shape or (np.isfinite(got) != (finite := np.isfinite(wanted))).any():
+    finite = np.isfinite(wanted)
+    if got is None or got.shape != wanted.shape or (np.isfinite(got) != finite).any():
         return False
     got, wanted = got[finite], wanted[finite]
-    return bool((abs(got - wanted) <= TOLERANCE * abs(wanted).max(initial=1e-3)).all())
-
-
-def make(
-    kind: str,
-    rank: int,
-    sizes: ExerciseSizes,
-    mask_kind: MaskKind = "none",
-    large: bool = False,
-    integers: bool = False,
-    seed: int = 0,
-) -> Exercise:
-    """`rank` is the number of axes of q, or of x."""
-    rng = np.random.default_rng(seed)
-    batch, heads, n_q, n_k, d_k, d_v = sizes
-
-    def draw(*shape: int, spread: float = 1.0) -> np.ndarray:
-        if integers:
-            return rng.integers(0, 3, shape).astype(np.float64)
-        return rng.normal(0, spread, shape).astype(np.float32).astype(np.float64)
-
-    gain = LARGE if large else 1
-    inputs: dict[str, Any]
-    if kind == "attention":
-        lead = (batch, heads)[: rank - 2]
-        q, k, v = draw(*lead, n_q, d_k), draw(*lead, n_k, d_k), draw(*lead, n_k, d_v)
-        inputs = {"q": q * gain, "k": k * gain, "v": v}
-    else:
-        n_k, d_model = n_q, heads * d_k
-        inputs = {"x": draw(*(batch,)[: rank - 2], n_q, d_model) * gain}
-        inputs |= {f"w_{part}": draw(d_model, d_model, spread=d_model**-0.5) for part in "qkvo"}
-        inputs["n_heads"] = heads
-
-    mask = np.ones((n_q, n_k), bool) if mask_kind == "all" else None
-    if mask_kind == "causal":
-        mask = masks.causal().to_array(n_q, n_k)
-    elif mask_kind == "random":
-        # Every row and column keeps a key and loses one, so that no convention for an empty row
-        # is asked of the learner, even if their mask is inverted.
-        diagonal = (np.arange(n_k) - np.arange(n_q)[:, None]) % max(min(n_q, n_k), min(n_k, 2))
-        mask = (diagonal == 0) | ((diagonal != 1) & (rng.random((n_q, n_k)) < 0.5))
-
-    if kind == "attention":
-        expected = functional.attention(*inputs.values(), mask=mask, backend="reference")
-    else:
-        x, *weights = inputs.values()
-        expected = multi_head_attention(x, Projections(*weights), mask=mask, backend="reference")
-    return Exercise(inputs, expected, mask, mask_kind, large)
-
-
-def suite(kind: str, rank: int, mask_kinds: tuple[MaskKind, ...]) -> list[Exercise]:
-    """The ordinary exercises for each kind of mask, and last, one with large scores."""
-    square = SIZES[-1]
-    ordinary = [
-        make(kind, rank, sizes, mask_kind)
-        for mask_kind in mask_kinds
-        for sizes in (SIZES if kind == "attention" and mask_kind != "causal" else [square])
-    ]
-    sizes = square if mask_kinds[0] == "causal" else SIZES[0]
-    return [*ordinary, make(kind, rank, sizes, mask_kinds[0], large=True)]
-
-
-def smaller(kind: str, rank: int, failed: Exercise) -> Iterator[Exercise]:
-    """Exercises like a failed one, in small integers, from the smallest up."""
-    batches = (1, 2) if rank > 2 else (1,)
-    heads = (1, 2, 3) if rank == 4 or kind == "layer" else (1,)
-    every = [ExerciseSizes(*sizes) for sizes in product(batches, heads, *[(1, 2, 3)] * 4)]
-    if kind == "layer":
-        every = [s for s in every if s.n_q == s.n_k and s.d_k == s.d_v]
-    elif failed.mask_kind == "causal":
-        every = [s for s in every if s.n_q == s.n_k]
-    every.sort(key=lambda s: s.batch * s.heads * (s.n_q * s.d_k + s.n_k * (s.d_k + s.d_v)))
-    for sizes, seed in product(every, range(3)):
-        yield make(kind, rank, sizes, failed.mask_kind, failed.large, True, seed)
+    return bool((abs(got - wanted) <= tolerance * abs(wanted).max(initial=1e-3)).all())

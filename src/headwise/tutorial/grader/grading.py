@@ -1,13 +1,18 @@
-"""`headwise.check`: is a learner's own function right, and if not, what is the mistake?"""
+"""`headwise.check`: is a learner's own code right, and if not, what is the mistake?"""
 
+import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from headwise.tutorial.grader import attention, reshapes
-from headwise.tutorial.grader.learner import Learner
-from headwise.tutorial.grader.parameters import is_size
-from headwise.tutorial.grader.report import Report
+from headwise.core.arrays import is_tensor
+from headwise.tutorial.grader import attention, instances, modules, reshapes
+from headwise.tutorial.grader.conventions import CHOICES, Fixed
+from headwise.tutorial.grader.learner import Attempt, Learner, contained, describe
+from headwise.tutorial.grader.parameters import Caller, role_of, sizes_among
+from headwise.tutorial.grader.report import Report, example_of
 
 __all__ = ["check"]
 
@@ -20,46 +25,158 @@ SIGNATURES = {
 KINDS = "; ".join(f"{kind} {form}" for kind, form in SIGNATURES.items())
 
 
-def check(fn: Callable[..., Any], kind: str | None = None, *, library: str | None = None) -> Report:
-    """Try `fn` against the reference. A mistake is named only if it reproduces `fn`'s numbers.
+def check(
+    fn: Callable[..., Any],
+    kind: str | None = None,
+    *,
+    library: str | None = None,
+    mask: str | None = None,
+    layout: str | None = None,
+    weights: str | None = None,
+) -> Report:
+    """Try a function, a module or a module's class against the reference.
+
+    The report says under which conventions it is right. A mistake is named only if it reproduces
+    the code's numbers. A module is copied, and stays as it was.
 
     >>> check(lambda x, n_heads: x.reshape(len(x), n_heads, x.shape[1], -1), "split").mistake
     'split_without_transpose'
 
     Args:
-        kind: "attention" for (q, k, v[, mask]), "layer" for (x, w_q, w_k, w_v, w_o, n_heads
-            [, mask]), "split" or "merge". By default the signature decides.
+        kind: For a function: "attention" for (q, k, v[, mask]), "layer" for (x, w_q, w_k, w_v,
+            w_o, n_heads[, mask]), "split" or "merge". By default the signature decides.
         library: "numpy" or "torch". By default NumPy, unless `fn` runs only on tensors.
+        mask: What the mask must mean: True is "visible" or "hidden"; or it is "additive", a
+            (batch, n_k) "padding" mask, or "lengths". By default any of them will do.
+        layout: "bhnd" for (batch, heads, n, d), or "bnhd". By default either.
+        weights: A layer's matrices are "in_out" or "out_in". By default either.
     """
-    if library not in (None, "numpy", "torch"):
-        raise ValueError(f"library must be 'numpy' or 'torch', got {library!r}")
-    if kind is not None and kind not in SIGNATURES:
-        raise ValueError(f"kind must be one of {', '.join(SIGNATURES)}, got {kind!r}")
+    fixed = {"mask": mask, "layout": layout, "weights": weights}
+    allowed = {"library": ("numpy", "torch"), "kind": tuple(SIGNATURES), **CHOICES}
+    for name, value in {"library": library, "kind": kind, **fixed}.items():
+        if value is not None and value not in allowed[name]:
+            raise ValueError(f"{name} must be one of {', '.join(allowed[name])}, got {value!r}")
+    if not callable(fn) and not hasattr(fn, "forward"):
+        raise TypeError(f"check takes a function, a module or a module's class, got {fn!r}")
+    with contained():
+        if isinstance(fn, type):
+            report = _check_class(fn, kind, library, fixed)
+        else:
+            report = _check_instance(fn, kind, library, fixed, {})
+    unused = [name for name, value in fixed.items() if value and not report.conventions[name]]
+    notes = [f'{name}="{fixed[name]}" does not apply to it.' for name in unused if report.ok]
+    return replace(report, notes=(*report.notes, *notes))
+
+
+def _check_class(cls: type, kind: str | None, library: str | None, fixed: Fixed) -> Report:
+    if not hasattr(cls, "forward") and not any("__call__" in vars(c) for c in cls.__mro__):
+        raise TypeError(f"check takes a function or a module, but {cls.__name__} has no forward")
+    arguments: dict[str, Any] = {}
+    try:
+        arguments, sizes = instances.constructor_arguments(cls)
+        instance = cls(**arguments)
+    except (Exception, SystemExit) as error:
+        advice = (
+            f"Pass an instance: check({cls.__name__}(...)). For the command, put "
+            f"layer = {cls.__name__}(...) in the file, and name FILE.py:layer."
+        )
+        reason = describe(error) if arguments or not isinstance(error, AttributeError) else error
+        return _not_called(cls.__name__, library, f"It could not be built: {reason}", advice)
+    report = _check_instance(instance, kind, library, fixed, sizes_among(sizes))
+    given = (
+        f"{name}={repr(x) if type(x) in (int, float, bool, str) else '...'}"
+        for name, x in arguments.items()
+    )
+    return replace(report, notes=(f"Built as {cls.__name__}({', '.join(given)}).", *report.notes))
+
+
+def _not_called(name: str, library: str | None, problem: str, *notes: str) -> Report:
+    example = example_of(Attempt({}, None, problem), None)
+    return Report(name, "module", library or "torch", (), example, notes, "unjudged")
+
+
+def _check_instance(
+    fn: Any, kind: str | None, library: str | None, fixed: Fixed, sizes: dict[str, int]
+) -> Report:
+    if inspect.ismethod(fn) and fn.__name__ in ("forward", "__call__"):
+        fn = fn.__self__
+    owner = fn.__self__ if inspect.ismethod(fn) else fn
+    if instances.is_module(owner) or (not inspect.isroutine(owner) and _has_weights(owner)):
+        try:
+            twin = instances.copy_of(owner)
+        except Exception as error:
+            problem = f"It could not be copied: {describe(error)}"
+            return _not_called(type(owner).__name__, library, problem)
+        if owner is fn and kind not in ("split", "merge") and _has_weights(twin):
+            on_tensors = any(map(is_tensor, instances.weights_in(twin).values()))
+            learner = Learner(twin, library or ("torch" if on_tensors else "numpy"))
+            declared = sizes_among(vars(twin)) | sizes
+            return _located(modules.grade(learner, twin, fixed, declared), learner)
+        fn = twin if owner is fn else getattr(twin, fn.__name__)
+
     learner = Learner(fn, library or "numpy")
-    kind = kind or _kind_of(learner)
-    grade = reshapes.grade if kind in ("split", "merge") else attention.grade
-    report = grade(learner, kind)
-    if library is None and _never_ran(report) and sys.modules.get("torch"):
-        on_tensors = grade(Learner(fn, "torch"), kind)
-        if not _never_ran(on_tensors) or learner.mentions_torch():
-            return on_tensors
-    return report
+    declared = sizes_among(learner.surroundings()) | sizes
+    if isinstance(fn, partial):
+        declared |= sizes_among(fn.keywords)
+    learners = [learner]
+    if library is None and sys.modules.get("torch"):
+        learners.insert(not learner.mentions_torch(), Learner(fn, "torch"))
+    kinds, reports = [kind] if kind else _kinds_of(learner), []
+    for learner in learners:
+        reports += [_grade(learner, kind, fixed, declared) for kind in kinds]
+        if any(_progress(report := max(reports, key=_progress))):
+            break
+    if len(kinds) > 1 and report.verdict == "unjudged" and not reshapes.is_factory(learner):
+        raise _unknown_kind(learner)
+    return _located(report, learner)
 
 
-def _never_ran(report: Report) -> bool:
-    return report.example is not None and report.example.got is None and not report.mistakes
+def _has_weights(owner: Any) -> bool:
+    weights = instances.weights_in(owner).values()
+    return not isinstance(owner, partial) and any(
+        instances.is_lazy(x) or x.ndim > 1 for x in weights
+    )
 
 
-def _kind_of(learner: Learner) -> str:
-    name = learner.name.lower()
-    required = sum(not is_size(p.name) for p in learner.required)
+def _grade(learner: Learner, kind: str, fixed: Fixed, declared: dict[str, int]) -> Report:
+    if kind in ("split", "merge"):
+        return reshapes.grade(learner, kind, fixed, declared)
+    return attention.grade_function(Caller(learner, kind), kind, fixed, declared)
+
+
+def _progress(report: Report) -> tuple[bool, ...]:
+    ran = report.example is not None and report.example.got is not None
+    return report.ok, bool(report.mistakes), report.verdict == "wrong", ran
+
+
+def _located(report: Report, learner: Learner) -> Report:
+    """Code that ran has no failing line, so point to where it starts."""
+    if report.verdict != "unjudged" or not _progress(report)[-1] or not learner.definition():
+        return report
+    return replace(report, notes=(*report.notes, f"It ran without an error {learner.definition()}"))
+
+
+def _kinds_of(learner: Learner) -> list[str]:
+    """What its signature and its name allow. Of a split and a merge, the results decide."""
+    name, roles = learner.name.lower(), [role_of(p.name) for p in learner.required]
+    required = sum(role not in ("d_k", "d_v", "d_model", "dropout", "training") for role in roles)
+    if "w_q" in roles or "w_qkv" in roles:
+        return ["layer"]
+    if {"q", "k", "v"} <= set(roles) and required < 7:
+        return ["attention"]
     if required < 5 and "attention" not in name:
         if "split" in name:
-            return "split"
+            return ["split"]
         if any(word in name for word in ("merge", "combine", "concat", "join")):
-            return "merge"
+            return ["merge"]
     if required in (3, 4):
-        return "attention"
+        return ["attention"]
     if required in (6, 7) or (required == 5 and len(learner.positional) > 5):
-        return "layer"
-    raise ValueError(f"cannot infer what {learner.name} computes; set kind to one of: {KINDS}")
+        return ["layer"]
+    if "n_heads" in roles:
+        return ["split", "merge"]
+    raise _unknown_kind(learner)
+
+
+def _unknown_kind(learner: Learner) -> ValueError:
+    return ValueError(f"cannot infer what {learner.name} computes; set kind to one of: {KINDS}")

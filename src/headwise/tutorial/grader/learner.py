@@ -1,10 +1,14 @@
-"""Calling a learner's function, whatever it does: raise, warn, or change its inputs."""
+"""Calling a learner's code, whatever it does: raise, warn, print, or change its inputs."""
 
 import inspect
+import io
+import linecache
+import random
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -12,73 +16,90 @@ import numpy as np
 
 from headwise.core.arrays import to_numpy
 from headwise.core.errors import needs_extra
-from headwise.tutorial.grader.exercises import Exercise, agree
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-_LIBRARIES = "headwise", "numpy", "torch", "scipy", "einops", "runpy", "importlib"
+_LIBRARIES = "headwise", "numpy", "torch", "scipy", "einops", "runpy", "importlib", "copy"
 
 
 class Attempt(NamedTuple):
-    """What the learner's function gave for one exercise."""
+    """What the learner's code gave for one input."""
 
-    exercise: Exercise
+    inputs: dict[str, Any]
     got: np.ndarray | None
     failure: str = ""  # why there is no result
     error: type[BaseException] | None = None
+    lines: tuple[int, ...] = ()  # where it raised, which tells how far it came
 
-    @property
-    def right(self) -> bool:
-        return self.got is not None and agree(self.got, self.exercise.expected)
 
-    @property
-    def progress(self) -> int:
-        """0 for no result, 1 for a result of the wrong shape, and 2 for the right shape."""
-        return 0 if self.got is None else 1 + (self.got.shape == self.exercise.expected.shape)
+@contextmanager
+def contained() -> Iterator[None]:
+    """Drop the output and warnings of many calls, and put the global random states back."""
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
 
 
 class Learner:
     def __init__(self, fn: Callable[..., Any], library: str = "numpy") -> None:
-        if not callable(fn) or isinstance(fn, type):
-            raise TypeError(f"check takes a function, got {fn!r}")
         self.fn, self.library = fn, library
         self.name = getattr(fn, "__name__", type(fn).__name__)
         if library == "torch":
             with needs_extra("torch"):
                 import torch  # noqa: F401
+        self._body = inspect.unwrap(getattr(fn, "forward", fn))
         try:
-            signature = inspect.signature(getattr(fn, "forward", fn))
-            self.parameters = list(signature.parameters.values())
+            self.parameters = list(inspect.signature(self._body).parameters.values())
         except ValueError:  # a built-in function may not tell
             self.parameters = []
         self.positional = [p for p in self.parameters if p.kind in _POSITIONAL]
         self.required = [p for p in self.positional if p.default is p.empty]
 
+    def surroundings(self) -> dict[str, Any]:
+        """The globals and enclosing variables that it reads, and its object's attributes."""
+        found = {}
+        with suppress(TypeError, ValueError):  # it is not a Python function
+            variables = inspect.getclosurevars(self._body)
+            found = {**variables.globals, **variables.nonlocals}
+        return found | getattr(getattr(self.fn, "__self__", self.fn), "__dict__", {})
+
     def mentions_torch(self) -> bool:
-        """Whether its annotations or the globals that it reads are torch's."""
-        fn = inspect.unwrap(getattr(self.fn, "forward", self.fn))
-        code: CodeType | None = getattr(fn, "__code__", None)
-        used = [fn.__globals__.get(name) for name in code.co_names] if code else [fn]
+        """Whether it, its annotations or the names that it reads are torch's."""
+        used = [self.fn, *self.surroundings().values()]
         homes = [getattr(x, "__module__", None) or getattr(x, "__name__", "") for x in used]
         annotated = any("Tensor" in str(p.annotation) for p in self.parameters)
         return annotated or any(str(home).split(".")[0] == "torch" for home in homes)
 
-    def attempt(self, exercise: Exercise, /, *arguments: Any, **keywords: Any) -> Attempt:
+    def definition(self) -> str:
+        code: CodeType | None = getattr(self._body, "__code__", None)
+        if code is None:
+            return ""
+        number = code.co_firstlineno
+        while linecache.getline(code.co_filename, number).lstrip().startswith("@"):
+            number += 1
+        return _line(code, number)
+
+    def attempt(self, inputs: dict[str, Any], /, *arguments: Any, **keywords: Any) -> Attempt:
+        """`inputs` are for the report."""
         copies = {name: self._copy(value) for name, value in keywords.items()}
+        call = self.fn if callable(self.fn) else self._body
         try:
-            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-                returned = self.fn(*map(self._copy, arguments), **copies)
+            returned = call(*map(self._copy, arguments), **copies)
         except (Exception, SystemExit) as error:
-            return Attempt(exercise, None, f"It raised {describe(error)}", type(error))
-        if isinstance(returned, tuple) and returned:  # (output, weights)
-            returned = returned[0]
+            lines = tuple(line for _, line in _own_frames(error))
+            return Attempt(inputs, None, f"It raised {describe(error)}", type(error), lines)
+        returned = _output_among(returned, inputs)
         if returned is None:
-            return Attempt(exercise, None, "It returned None; is a `return` missing?")
+            return Attempt(inputs, None, "It returned None; is a `return` missing?")
         try:
-            return Attempt(exercise, np.array(to_numpy(returned), np.float64))
+            return Attempt(inputs, np.array(to_numpy(returned), np.float64))
         except (ValueError, TypeError, RuntimeError):
-            return Attempt(
-                exercise, None, f"It returned a {type(returned).__name__}, not an array."
-            )
+            return Attempt(inputs, None, f"It returned a {type(returned).__name__}, not an array.")
 
     def _copy(self, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
@@ -89,12 +110,37 @@ class Learner:
         return tensor.float() if tensor.is_floating_point() else tensor
 
 
+def _output_among(returned: Any, inputs: dict[str, Any]) -> Any:
+    """Of several results, such as (output, weights), the first that is as wide as the values."""
+    items = list(returned.values()) if isinstance(returned, dict) else returned
+    if not isinstance(items, tuple | list) or not items:
+        return returned
+    shapes = [tuple(getattr(item, "shape", ())) for item in items]
+    if not isinstance(returned, tuple) and not shapes[0]:
+        return returned
+    if isinstance(returned, list) and len(set(shapes)) == 1:  # the rows of one result
+        return [to_numpy(item) for item in items]
+    width = inputs.get("v", next(iter(inputs.values()))).shape[-1:]
+    return next(
+        (x for x, shape in zip(items, shapes, strict=True) if shape[-1:] == width), items[0]
+    )
+
+
 def describe(error: BaseException) -> str:
     """An error in the learner's code, with the line of theirs that it came through."""
-    said = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-    own = [
-        f" (line {line}, in {frame.f_code.co_name})"
+    said = f"{type(error).__name__}: {error}".strip().removesuffix(":").splitlines()[0]
+    return said + "".join(f" {_line(*frame)}" for frame in _own_frames(error)[-1:])
+
+
+def _own_frames(error: BaseException) -> list[tuple[CodeType, int]]:
+    return [
+        (frame.f_code, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES
     ]
-    return said + "".join(own[-1:])
+
+
+def _line(code: CodeType, number: int) -> str:
+    linecache.checkcache(code.co_filename)
+    source = linecache.getline(code.co_filename, number).strip()
+    return f"(line {number}, in {code.co_name})" + (f"\n{source}" if source else "")

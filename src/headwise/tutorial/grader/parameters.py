@@ -1,117 +1,167 @@
-"""Which parameter of a learner's attention or layer takes what: by its name, or else position."""
+"""Which parameter of a learner's code takes what: by its name, or else by its position."""
 
-from itertools import product, takewhile
+import re
+from inspect import Parameter
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from headwise.tutorial.grader.exercises import Exercise, MaskKind
+from headwise.layer import split_heads
+from headwise.tutorial.grader.conventions import FLAG, Convention
+from headwise.tutorial.grader.exercises import Exercise, Task
 from headwise.tutorial.grader.learner import Attempt, Learner
 
-_INPUTS = {"attention": ("q", "k", "v"), "layer": ("x", "w_q", "w_k", "w_v", "w_o", "n_heads")}
-
-# Each role's usual names, in lower case and without underscores.
-_HEAD_SIZE = "dk", "dkey", "dhead", "headdim", "headsize", "keydim", "depth"
-_NAMES: dict[str, dict[str, tuple[str, ...]]] = {
-    "attention": {
-        "q": ("q", "query", "queries"),
-        "k": ("k", "key", "keys"),
-        "v": ("v", "value", "values"),
-        "d_k": _HEAD_SIZE,
-    },
-    "layer": {
-        "w_q": ("wq", "wquery"),
-        "w_k": ("wk", "wkey"),
-        "w_v": ("wv", "wvalue"),
-        "w_o": ("wo", "wout"),
-        "n_heads": ("nheads", "numheads", "nhead", "heads"),
-        "d_model": ("dmodel", "embeddim"),
-        "d_k": _HEAD_SIZE,
-    },
+# Each role's usual names, in lower case and without underscores. The first match counts.
+_NAMES = {
+    "mask": r"(?!head|enc|context|memory|cross).*(mask(?!val|fill)|causal).*"
+    r"|(valid|seq|key|src)?(lens|lengths)|validlen(gth)?",
+    "dropout": r".*drop.*",
+    "training": r"(is)?train(ing)?",
+    "q": r"q|query|queries",
+    "k": r"k|keys?",
+    "v": r"v|values?",
+    "context": r"context|memory|x?kv|keyvalues?(states)?|enc(oder)?(out(puts?)?|(hidden)?states)",
+    "w_q": r"wq(uery)?|q(uery)?w(eights?)?",
+    "w_k": r"wk(ey)?|k(ey)?w(eights?)?",
+    "w_v": r"wv(alue)?|v(alue)?w(eights?)?",
+    "w_qkv": r"wqkv|qkvw(eights?)?",
+    "w_o": r"wo(ut(put)?)?|o(ut(put)?)?w(eights?)?",
+    "n_heads": r"(n|num|numberof)(attention|attn|q|query)?heads?|heads|head(s?num|count)",
+    "n_kv_heads": r"(n|num)?(kv|keyvalue)(heads?|groups)",
+    "d_k": r"d(im)?(k|key|head)|(attention)?head(dim|size)|keydim|depth|dimperhead",
+    "d_v": r"d(im)?(v|value)|valuedim",
+    "d_model": r"d(im)?(model|embed)|(model|emb|embed|embedding|hidden|hid)(dim|size)|nemb(e?d)?"
+    r"|numhiddens",
 }
-_NOT_MASKS = "drop", "scale", "bias", "rng", "key", "d_", "dim", "temp"
+SIZE_ROLES = "n_heads", "d_k", "d_v", "d_model"
+_NOT_MASKS = "scale", "bias", "rng", "key", "d_", "dim", "temp", "cache", "past", "pos", "freq"
 
 
-def is_size(name: str) -> bool:
-    return _role("layer", name) in ("d_k", "d_model")
-
-
-def _role(kind: str, name: str) -> str | None:
-    if "mask" in name.lower():
-        return "mask"
-    if name in ("causal", "is_causal"):
-        return "causal"
+def role_of(name: str, names: dict[str, str] = _NAMES) -> str | None:
     plain = name.lower().replace("_", "")
-    return next((role for role, names in _NAMES[kind].items() if plain in names), None)
+    return next((role for role, pattern in names.items() if re.fullmatch(pattern, plain)), None)
+
+
+def sizes_among(variables: dict[str, Any]) -> dict[str, int]:
+    """The sizes that code has settled on, such as a global `d_k`, or `self.num_heads`."""
+    numbers = {role_of(name): x for name, x in variables.items() if type(x) is int and x > 0}
+    return {role: numbers[role] for role in SIZE_ROLES if role in numbers}
+
+
+class _NoDropout(float):
+    """A rate of 0 that is also a dropout layer, since a parameter may want either."""
+
+    def __call__(self, x: Any) -> Any:
+        return x
 
 
 class Caller:
-    """Calls the function with an exercise, in the form that its signature asks for."""
+    """Calls the code with an exercise, in the form that its signature asks for."""
 
     def __init__(self, learner: Learner, kind: str) -> None:
-        self._learner = learner
-        by_name = [p for p in learner.parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.learner = learner
+        named = [p for p in learner.parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.masks = [p for p in named if role_of(p.name) == "mask"]
+        self._required = [p.name for p in named if p.default is p.empty]
         self._roles: dict[str, str] = {}
-        for p in by_name:
-            role = _role(kind, p.name)
-            if role and not self.takes(role):
+        for p in named:
+            role = role_of(p.name)
+            if role and role != "mask" and not self.takes(role) and _wants(kind, role, p):
                 self._roles[p.name] = role
 
-        # Roles that no name matches go by position. A head size can replace n_heads.
-        self._unplaced = [role for role in _INPUTS[kind] if not self.takes(role)]
-        free = [p for p in learner.positional if p.name not in self._roles]
-        too_few = sum(p.default is p.empty for p in free) < len(self._unplaced)
-        if too_few and self.takes("d_k") and "n_heads" in self._unplaced:
-            self._unplaced.remove("n_heads")
+        free = [p for p in learner.positional if p.name not in self._roles and p not in self.masks]
+        self._unplaced = self._missing(kind, sum(p.default is p.empty for p in free))
         while free and self._unplaced:
             self._roles[free.pop(0).name] = self._unplaced.pop(0)
         for p in free[:1]:
-            could_be_mask = p.default is p.empty or p.default is None
-            if could_be_mask and not self.takes("mask") and not p.name.startswith(_NOT_MASKS):
-                self._roles[p.name] = "mask"
-
-        required = [p.name for p in by_name if p.default is p.empty]
-        if unknown := ", ".join(name for name in required if name not in self._roles):
+            could_be_mask = p.default is p.empty or (p.default is None and kind != "module")
+            if could_be_mask and not self.masks and not p.name.startswith(_NOT_MASKS):
+                self.masks = [p]
+        known = *self._roles, *(p.name for p in self.masks)
+        if unknown := ", ".join(name for name in self._required if name not in known):
             raise ValueError(f"unknown parameters of {learner.name} need defaults: {unknown}")
-        self._needs_mask = any(self._roles[name] == "mask" for name in required)
+
+        roles = [*self._roles.values(), *self._unplaced]
+        matrices = "".join(role[2:] for role in roles if role.startswith("w_"))
+        inputs = 1 + ("k" in roles or "context" in roles) + ("v" in roles)
+        self.task = Task(inputs, kind != "attention" or "n_heads" in roles, matrices)
+        # Whether it attends to x itself unless it is given something else.
+        self.context_is_optional = any(
+            role in ("k", "context") and name not in self._required
+            for name, role in self._roles.items()
+        )
 
     def takes(self, role: str) -> bool:
         return role in self._roles.values()
 
-    def mask_suites(self) -> list[tuple[MaskKind, ...]]:
-        """The sets of masks to try. A function that takes none may still be causal by itself."""
-        if self.takes("mask"):
-            return [("all" if self._needs_mask else "none", "random", "causal")]
-        return [("none", "causal")] if self.takes("causal") else [("none",), ("causal",)]
+    def _missing(self, kind: str, free: int) -> list[str]:
+        """The roles that go by position. `free` counts the required parameters without one."""
+        wanted = ["q", "k", "v"]
+        if kind == "layer":
+            separate = ["w_q", "w_k", "w_v"] * (not self.takes("w_qkv"))
+            wanted = ["q", *separate, "w_o", "n_heads"]
+        missing = [role for role in wanted if not self.takes(role)]
+        if kind == "module":
+            return missing[: 1 if self.takes("context") else max(free, not self.takes("q"))]
+        # A layer may lack W_o, and have one head or take a head size in place of their number.
+        for role in "n_heads", "w_o":
+            if self.learner.positional and free < len(missing) and role in missing:
+                missing.remove(role)
+        return missing
 
-    def attempt(self, exercise: Exercise) -> Attempt:
-        """The first call that does not raise, among the forms of the mask; or else the first."""
-        masks = _mask_forms(exercise) if self.takes("mask") else [None]
-        attempts = (self._call(exercise, mask) for mask in masks)
-        first = next(attempts)
-        return next((a for a in attempts if a.error is None), first) if first.error else first
+    def attempt(
+        self, exercise: Exercise, convention: Convention, mask: Parameter | None
+    ) -> Attempt:
+        """`mask` is the parameter that gets the mask."""
+        sizes, weights = exercise.sizes, exercise.weights
+        q, k, v = map(convention.arrange, (exercise.q, exercise.k, exercise.v))
+        values: dict[str, Any] = {"q": q, "k": k, "v": v, "context": k}
+        if self.context_is_optional and exercise.k is exercise.q:
+            values = {"q": q}
+        for parts in ("q", "k", "v", "qkv", "o") if self.task.matrices else ():
+            if all(part in self.task.matrices for part in parts):
+                w = np.hstack([getattr(weights, part) for part in parts])
+                values[f"w_{parts}"] = w.T if convention.weights == "out_in" else w
+        values |= {"n_heads": sizes.heads, "d_k": sizes.d_k, "d_v": sizes.d_v}
+        values |= {"d_model": sizes.heads * sizes.d_k, "dropout": _NoDropout(), "training": False}
 
-    def _call(self, exercise: Exercise, mask: np.ndarray | None) -> Attempt:
-        width = next(iter(exercise.inputs.values())).shape[-1]  # of q, or of x
-        values: dict[str, Any] = exercise.inputs | {
-            "d_k": width // exercise.inputs.get("n_heads", 1),
-            "d_model": width,
-            "causal": exercise.mask is not None and not self.takes("mask"),
-            "mask": mask,
-        }
-        keywords = {
-            name: values[role] for name, role in self._roles.items() if values[role] is not None
-        }
-        leading = takewhile(keywords.__contains__, (p.name for p in self._learner.positional))
+        roles = *self._roles.values(), *self._unplaced
+        inputs = {role: x for role, x in values.items() if role in roles and role in _SHOWN}
+        if self.task.inputs == 1 or "context" in roles:
+            inputs = {"x": inputs.pop("q"), **inputs}
+        keywords = {name: values[role] for name, role in self._roles.items() if role in values}
+        keywords |= {p.name: None for p in self.masks if p.name in self._required}
+        if mask and convention.mask and exercise.mask is not None:
+            keywords[mask.name] = inputs["mask"] = convention.mask.encode(np.array(exercise.mask))
+        elif mask and convention.mask == FLAG and mask.default is not None:
+            keywords[mask.name] = False
+        leading = takewhile(keywords.__contains__, (p.name for p in self.learner.positional))
         arguments = [*map(keywords.pop, leading), *(values[role] for role in self._unplaced)]
-        return self._learner.attempt(exercise, *arguments, **keywords)
+        attempt = self.learner.attempt(inputs, *arguments, **keywords)
+        merged = sizes.batch, sizes.n_q, sizes.heads * sizes.d_v
+        if attempt.got is not None and q.ndim == 4 and attempt.got.shape == merged:  # it may merge
+            return attempt._replace(got=convention.arrange(split_heads(attempt.got, sizes.heads)))
+        return attempt
 
 
-def _mask_forms(exercise: Exercise) -> list[np.ndarray | None]:
-    """One mask in the shapes and dtypes that different functions expect."""
-    mask, first = exercise.mask, next(iter(exercise.inputs.values()))
-    if mask is None:
-        return [None]
-    leads = [(), (len(first),), (len(first), 1)] if first.ndim > 2 else [()]
-    forms = product(leads, (bool, np.float64))  # torch refuses `1 - mask` for booleans
-    return [np.broadcast_to(mask, (*lead, *mask.shape)).astype(dtype) for lead, dtype in forms]
+_SHOWN = "q", "k", "v", "context", "w_q", "w_k", "w_v", "w_qkv", "w_o", "n_heads"
+
+
+def _wants(kind: str, role: str, p: Parameter) -> bool:
+    """Whether a parameter whose name suggests a role gets that role's value."""
+    if role == "dropout":
+        return p.default is not None
+    if role in ("q", "k", "v", "context"):
+        return p.default is None or p.default is p.empty
+    if role.startswith("w_"):
+        return kind == "layer"
+    if role == "n_heads" and kind == "attention":
+        return p.default is p.empty
+    return role == "training" or (role in SIZE_ROLES and kind != "module")
+
+
+def is_flag(p: Parameter) -> bool:
+    """Whether a mask parameter is a switch, such as `causal=False`."""
+    switch = isinstance(p.default, bool) or p.annotation in (bool, "bool")
+    return switch or p.name.endswith("causal")

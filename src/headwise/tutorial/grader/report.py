@@ -1,21 +1,31 @@
 """What `check` found."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from rich.text import Text
 
+from headwise.tutorial.grader.conventions import CHOICES
 from headwise.tutorial.grader.learner import Attempt
 from headwise.tutorial.grader.mistakes import MISTAKES
 from headwise.tutorial.render.screen import Screen
 from headwise.viewer.text import plain_numbers, printable
+
+Verdict = Literal["right", "wrong", "unjudged"]
+_MOST_SHOWN = 100  # numbers in an array; past that, only its shape is shown
+_UNMODELLED = (
+    "Its numbers match neither attention nor a known mistake. It may be wrong, or it may do "
+    "something that check does not model, such as RoPE, a position bias, normalisation, a residual "
+    "connection or dropout. If so, take that out and check again."
+)
 
 
 class Example(NamedTuple):
     """An input on which the function fails."""
 
     inputs: dict[str, Any]
-    expected: np.ndarray
+    expected: np.ndarray  # empty if a module's matrices were not found
     got: np.ndarray | None  # None if the function gave no array
     problem: str
 
@@ -28,14 +38,29 @@ class Report:
     mistakes: tuple[str, ...] = ()
     example: Example | None = None
     notes: tuple[str, ...] = ()
+    verdict: Verdict = "right"
+    conventions: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(CHOICES))
+    conditions: tuple[str, ...] = ()  # the conventions in words, and what else was assumed
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "verdict" not in state:  # format 1, which knew one convention of each kind
+            example, layer = state["example"], state["kind"] == "layer"
+            judged = state["mistakes"] or (example and example.got is not None)
+            state["verdict"] = "wrong" if judged else "unjudged" if example else "right"
+            state["conventions"] = {
+                "mask": "visible" if "True means" in str(state["notes"]) else None,
+                "layout": "bhnd" if "(batch, heads, n, d)" in state["notes"][0] else None,
+                "weights": "in_out" if layer else None,
+            }
+        vars(self).update(state)
 
     @property
     def ok(self) -> bool:
-        return self.example is None
+        return self.verdict == "right"
 
     @property
     def mistake(self) -> str | None:
-        """The first of `mistakes`. None if the function is right, or wrong in an unknown way."""
+        """The first of `mistakes`. None if no mistake could be named."""
         return self.mistakes[0] if self.mistakes else None
 
     @property
@@ -56,6 +81,9 @@ class Report:
             "kind": self.kind,
             "library": self.library,
             "ok": self.ok,
+            "verdict": self.verdict,
+            "conventions": dict(self.conventions),
+            "conditions": list(self.conditions),
             "mistake": self.mistake,
             "mistakes": [
                 {"name": name, "description": MISTAKES[name][0], "mend": MISTAKES[name][1]}
@@ -72,9 +100,9 @@ class Report:
         }
 
 
-def example_of(attempt: Attempt) -> Example:
-    (inputs, expected, mask, *_), got = attempt.exercise, attempt.got
-    if got is None:
+def example_of(attempt: Attempt, expected: np.ndarray | None) -> Example:
+    got = attempt.got
+    if got is None or expected is None:
         problem = attempt.failure
     elif got.shape != expected.shape:
         problem = f"The result has shape {got.shape}, and should have {expected.shape}."
@@ -82,30 +110,55 @@ def example_of(attempt: Attempt) -> Example:
         problem = "The result holds NaN or infinity."
     else:
         problem = f"The result is off by up to {abs(got - expected).max():.3g}."
-    return Example(inputs if mask is None else inputs | {"mask": mask}, expected, got, problem)
+    return Example(attempt.inputs, np.empty(0) if expected is None else expected, got, problem)
+
+
+def _headline(report: Report) -> str:
+    if report.verdict == "unjudged":
+        raised = report.example and report.example.problem.startswith("It raised")
+        return f"{report.name} could not be {'run' if raised else 'judged'}"
+    if not report.conditions:
+        return f"{report.name} is {report.verdict}"
+    *others, last = report.conditions
+    conditions = f"{', '.join(others)} and {last}" if others else last
+    return f"{report.name} is {'right, if' if report.ok else 'wrong, assuming'} {conditions}."
 
 
 def screen_of(report: Report, width: int = 80) -> Screen:
     screen = Screen(width)
-    screen.heading(f"{report.name} is {'right' if report.ok else 'wrong'}")
+    screen.add(Text(printable(_headline(report)), "bold"), indent=0)  # one line, however long
     for note in report.notes:
-        screen.say(note)
+        _say_with_source(screen, note)
     for name in report.mistakes:
         screen.heading(f"Mistake: {name}")
         screen.say(MISTAKES[name][0])
         screen.say(f"Fix: {MISTAKES[name][1]}")
-    example = report.example
-    if example is None or report.mistakes:
+    if report.example is None or report.mistakes:
         return screen
-    screen.heading("No known mistake gives its results. The smallest failing input found:")
-    arrays = {**example.inputs, "expected": example.expected, "got": example.got}
-    for name, array in arrays.items():
-        if array is not None:
-            text = np.array2string(
-                np.asarray(array), screen.room, 4, True, ", ", f"{name} = ", threshold=200
-            )
+
+    inputs, expected, got, problem = report.example
+    screen.gap()
+    arrays = {**inputs, "expected": expected, "got": got}
+    compared = got is not None and expected.size > 0
+    if compared:
+        screen.say(_UNMODELLED if report.verdict == "unjudged" else "No known mistake gives it.")
+    if compared and all(np.size(array) <= _MOST_SHOWN for array in arrays.values()):
+        screen.heading("The smallest failing input found:")
+        for name, array in arrays.items():
+            text = np.array2string(np.asarray(array), screen.room, 4, True, ", ", f"{name} = ")
             for line in filter(None, f"{name} = {text}".splitlines()):
                 screen.add(printable(line))
-    screen.gap()
-    screen.say(example.problem)
+        screen.gap()
+    elif inputs:
+        given = (f"{name} {np.shape(x) or f'= {x}'}" for name, x in inputs.items())
+        screen.say(f"It was given {', '.join(given)}.")
+    _say_with_source(screen, problem)
     return screen
+
+
+def _say_with_source(screen: Screen, text: str) -> None:
+    """A second line is the learner's own code, which is not wrapped."""
+    sentence, _, source = text.partition("\n")
+    screen.say(sentence)
+    if source:
+        screen.add(printable(source), indent=6)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from headwise.layer import merge_heads, split_heads
-from headwise.tutorial.grader import mistakes
-from headwise.tutorial.grader.exercises import Exercise
+from headwise.tutorial.grader import variants
+from headwise.tutorial.grader.conventions import Convention, Fixed, how_to_fix, spelled
 from headwise.tutorial.grader.learner import Attempt, Learner
-from headwise.tutorial.grader.report import Report, example_of
+from headwise.tutorial.grader.parameters import role_of
+from headwise.tutorial.grader.report import Report, Verdict, example_of
 
 
 class SplitSizes(NamedTuple):
@@ -20,68 +21,113 @@ class SplitSizes(NamedTuple):
     d: int
 
 
-SIZES = SplitSizes(2, 5, 3, 4), SplitSizes(3, 7, 2, 5)
+class _Result(NamedTuple):
+    attempt: Attempt
+    expected: np.ndarray
+    sizes: SplitSizes
+
+    def gave(self, result: np.ndarray) -> bool:
+        return self.attempt.got is not None and np.array_equal(self.attempt.got, result)
+
+    @property
+    def right(self) -> bool:
+        return self.gave(self.expected)
+
+    @property
+    def progress(self) -> int:
+        """0 for no result, 1 for a result of the wrong shape, and 2 for the right shape."""
+        got = self.attempt.got
+        return 0 if got is None else 1 + (got.shape == self.expected.shape)
+
+
+_SIZES = SplitSizes(2, 5, 3, 4), SplitSizes(3, 7, 2, 5)
 _SMALLER = sorted(map(SplitSizes._make, product((1, 2, 3), repeat=4)), key=np.prod)
-_LAYOUTS = {False: "(batch, heads, n, d)", True: "(batch * heads, n, d)"}
-_HEAD_COUNTS = "n_heads", "num_heads", "nheads", "n_head", "nhead"
+_LAYOUTS = {"bhnd": spelled("bhnd"), "folded": "(batch * heads, n, d)", "bnhd": spelled("bnhd")}
 
 
-def grade(learner: Learner, kind: str) -> Report:
-    by_layout = {
-        folded: [_attempt(learner, kind, sizes, folded) for sizes in SIZES] for folded in _LAYOUTS
+def is_factory(learner: Learner) -> bool:
+    """Whether it takes only sizes, and so must return the function of x."""
+    return bool(learner.required) and role_of(learner.required[0].name) in ("n_heads", "d_k")
+
+
+def grade(learner: Learner, kind: str, fixed: Fixed, declared: dict[str, int]) -> Report:
+    all_sizes = _SIZES
+    if heads := declared.get("n_heads"):
+        d = declared.get("d_k") or declared.get("d_model", 0) // heads
+        all_sizes = tuple(s._replace(heads=heads, d=d or s.d) for s in _SIZES)  # type: ignore[assignment]
+    results = {
+        layout: [_run(learner, kind, sizes, layout, declared) for sizes in all_sizes]
+        for layout in _LAYOUTS
+        if fixed["layout"] in (None, layout.replace("folded", "bhnd"))
     }
 
-    def report(folded: bool, *found: str) -> Report:
-        note = f"Tried in {learner.library}, as a {kind} with the heads as {_LAYOUTS[folded]}."
+    def report(verdict: Verdict, layout: str, *found: str) -> Report:
+        convention = Convention(layout.replace("folded", "bhnd"))
+        notes = [f"Tried in {learner.library}, as a {kind} with the heads as {_LAYOUTS[layout]}."]
         example = None
-        if failed := next(filter(_is_wrong, by_layout[folded]), None):
-            smaller = filter(_is_wrong, (_attempt(learner, kind, s, folded) for s in _SMALLER))
-            alike = (attempt for attempt in smaller if attempt.progress == failed.progress)
-            example = example_of(next(alike, failed))
-        return Report(learner.name, kind, learner.library, found, example, (note,))
+        if failed := next((result for result in results[layout] if not result.right), None):
+            smaller = (_run(learner, kind, s, layout, declared) for s in _SMALLER)
+            alike = (r for r in smaller if not r.right and r.progress == failed.progress)
+            shown = next(alike, failed) if failed.progress == 2 and not declared else failed
+            example = example_of(shown.attempt, shown.expected)
+        else:
+            notes += convention.alternatives(fixed)
+        if found and "bnhd" in results and all(result.right for result in results["bnhd"]):
+            notes.append(f"If {spelled('bnhd')} was meant, {how_to_fix('layout', 'bnhd')}.")
+        conditions = (f"the heads are {_LAYOUTS[layout]}",) * (layout == "bnhd")
+        said = tuple(notes), verdict, convention.choices(), conditions
+        return Report(learner.name, kind, learner.library, found, example, *said)
 
-    for folded, attempts in by_layout.items():
-        if not any(map(_is_wrong, attempts)):
-            return report(folded)
-    wrong_ways = _wrong_splits if kind == "split" else _wrong_merges
-    for folded, attempts in by_layout.items():
-        results = map(wrong_ways, (attempt.exercise for attempt in attempts), SIZES)
-        for way in zip(*results, strict=True):  # one mistake, at each of the sizes
-            if all(_gave(a, result) for a, (_, result) in zip(attempts, way, strict=True)):
-                return report(folded, way[0][0])
-    return report(max(by_layout, key=lambda folded: by_layout[folded][0].progress))
+    # A merge that forgets its transpose is also a right merge of (batch, n, heads, d).
+    for layouts in ["bhnd", "folded"], ["bnhd"]:
+        tried = {layout: results[layout] for layout in layouts if layout in results}
+        for layout, outcomes in tried.items():
+            if all(result.right for result in outcomes):
+                return report("right", layout)
+        for layout, outcomes in tried.items():
+            ways = (_mistakes(kind, layout, result, bool(fixed["layout"])) for result in outcomes)
+            for way in zip(*ways, strict=True):  # one mistake, at each of the sizes
+                if all(result.gave(x) for result, (_, x) in zip(outcomes, way, strict=True)):
+                    return report("wrong", layout, way[0][0])
+    progress = {layout: min(r.progress for r in outcomes) for layout, outcomes in results.items()}
+    best = max(results, key=lambda layout: (progress[layout], results[layout][0].attempt.lines))
+    return report("wrong" if progress[best] == 2 else "unjudged", best)
 
 
-def _gave(attempt: Attempt, result: np.ndarray) -> bool:
-    return attempt.got is not None and np.array_equal(attempt.got, result)
+def _arranged(heads: np.ndarray, layout: str) -> np.ndarray:
+    if layout == "folded":
+        return heads.reshape(-1, *heads.shape[2:])
+    return heads.swapaxes(1, 2) if layout == "bnhd" else heads
 
 
-def _is_wrong(attempt: Attempt) -> bool:
-    return not _gave(attempt, attempt.exercise.expected)
-
-
-def _attempt(learner: Learner, kind: str, sizes: SplitSizes, folded: bool) -> Attempt:
+def _run(
+    learner: Learner, kind: str, sizes: SplitSizes, layout: str, declared: dict[str, int]
+) -> _Result:
     batch, n, heads, d = sizes
-    x = np.arange(batch * n * heads * d, dtype=np.float64).reshape(batch, n, heads * d)
-    expected = split_heads(x, heads, folded)
-    if kind == "merge":
-        x = x.reshape(expected.shape)
-        expected = merge_heads(x, heads)
-    if learner.required and learner.required[0].name.lower() in _HEAD_COUNTS:  # a factory
+    numbers = np.arange(batch * n * heads * d, dtype=np.float64)
+    if kind == "split":
+        x = numbers.reshape(batch, n, heads * d)
+        expected = _arranged(split_heads(x, heads), layout)
+    else:
+        z = numbers.reshape(batch, heads, n, d)
+        x, expected = _arranged(z, layout), merge_heads(z)
+    if is_factory(learner):
         given = {p.name: _size_called(p.name.lower(), sizes) for p in learner.required}
         made = Learner(lambda x: learner.fn(*given.values())(x), learner.library)
-        return made.attempt(Exercise({"x": x, **given}, expected), x)
-    inputs = {"x": x, **_size_arguments(learner, kind, sizes)}
-    return learner.attempt(Exercise(inputs, expected), *inputs.values())
+        return _Result(made.attempt({"x": x, **given}, x), expected, sizes)
+    inputs = {"x": x, **_size_arguments(learner, kind, sizes, "n_heads" in declared)}
+    return _Result(learner.attempt(inputs, *inputs.values()), expected, sizes)
 
 
-def _size_arguments(learner: Learner, kind: str, sizes: SplitSizes) -> dict[str, int]:
+def _size_arguments(
+    learner: Learner, kind: str, sizes: SplitSizes, knows_heads: bool
+) -> dict[str, int]:
     """The sizes that the function asks for after x, recognised by their names."""
     wanted = learner.required[1:]
     if not wanted and (kind == "split" or not learner.required):
         wanted = learner.positional[1:2]
     wanted += [p for p in learner.positional[len(wanted) + 1 :][:1] if p.name.endswith("heads")]
-    if not wanted and kind == "split":
+    if not wanted and kind == "split" and not knows_heads:
         if learner.positional:
             raise ValueError(f"a split must take (x, n_heads), but {learner.name} takes only x")
         return {"n_heads": sizes.heads}
@@ -100,20 +146,22 @@ def _size_called(name: str, sizes: SplitSizes) -> int:
     return sizes.heads
 
 
-def _wrong_splits(exercise: Exercise, sizes: SplitSizes) -> Iterator[tuple[str, np.ndarray]]:
-    x, heads, shape = exercise.inputs["x"], sizes.heads, exercise.expected.shape
-    yield "split_without_transpose", mistakes.reshape_into_heads(x, heads).reshape(shape)
-    yield "heads_interleaved", mistakes.interleave_heads(x, heads).reshape(shape)
-    if len(shape) == 3:
-        yield "heads_before_batch", split_heads(x, heads).swapaxes(0, 1).reshape(shape)
-    else:
-        yield "split_without_transpose", x.reshape(*x.shape[:2], heads, -1)
-
-
-def _wrong_merges(exercise: Exercise, sizes: SplitSizes) -> Iterator[tuple[str, np.ndarray]]:
-    x, (batch, n, heads, d) = exercise.inputs["x"], sizes
-    z = x.reshape(batch, heads, n, d)
-    yield "merge_without_transpose", mistakes.reshape_out_of_heads(z)
-    yield "heads_interleaved", np.moveaxis(z, 1, -1).reshape(batch, n, -1)
-    if x.ndim == 3:
+def _mistakes(
+    kind: str, layout: str, result: _Result, layout_fixed: bool
+) -> Iterator[tuple[str, np.ndarray]]:
+    x, (batch, n, heads, d) = result.attempt.inputs["x"], result.sizes
+    if kind == "split":
+        yield "split_without_transpose", _arranged(variants.reshape_into_heads(x, heads), layout)
+        yield "heads_interleaved", _arranged(variants.split_interleaved(x, heads), layout)
+        if layout == "folded":
+            yield "heads_before_batch", _arranged(split_heads(x, heads).swapaxes(0, 1), layout)
+        elif layout == "bhnd" and layout_fixed:
+            yield "split_without_transpose", x.reshape(batch, n, heads, d)
+        return
+    z = x.swapaxes(1, 2) if layout == "bnhd" else x.reshape(batch, heads, n, d)
+    yield "merge_without_transpose", variants.reshape_out_of_heads(z)
+    yield "heads_interleaved", variants.merge_interleaved(z)
+    if layout == "folded":
         yield "heads_before_batch", merge_heads(x.reshape(heads, batch, n, d).swapaxes(0, 1))
+    elif layout == "bhnd" and layout_fixed:
+        yield "merge_without_transpose", x.reshape(batch, heads, n * d)
