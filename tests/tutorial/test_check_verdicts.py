@@ -142,7 +142,7 @@ def test_what_is_not_modelled_is_unjudged(cls):
     report = headwise.check(cls)
     assert (report.verdict, report.mistakes) == ("unjudged", ())
     assert "def forward(self, x):" in str(report)
-    assert "x (3, 5, 32)" in text(report)
+    assert f"x {report.example.inputs['x'].shape}" in text(report)
     json.dumps(report.to_dict(), allow_nan=False)
 
 

@@ -1,7 +1,6 @@
 """The verdict on a learner's attention, layer or module."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from inspect import Parameter
 from itertools import product
@@ -14,6 +13,7 @@ from headwise.tutorial.grader.conventions import (
     FLAG,
     Convention,
     Fixed,
+    MaskForm,
     how_to_fix,
     mask_forms,
     spelled,
@@ -30,19 +30,25 @@ _USUAL_HEAD_SIZES = {8: 0, 16: 0, 32: 0, 128: 0, 64: 1}
 
 def grade_function(caller: Caller, kind: str, fixed: Fixed, declared: dict[str, int]) -> Report:
     """`declared` has the sizes that the code is written for, if any."""
-    sizes = ExerciseSizes()
-    heads = declared.get("n_heads", sizes.heads)
-    if caller.task.merged and not any(map(caller.takes, ("n_heads", "d_k"))):
-        heads = declared.get("n_heads", 1) if caller.learner.positional else heads
-    d_k = declared.get("d_k") or ("n_heads" in declared and declared.get("d_model", 0) // heads)
-    size = d_k or sizes.d_k
-    sizes = ExerciseSizes(3 if heads == 2 else 2, heads, 5, 5, size, size)
-    report = grade(caller, kind, fixed, sizes, any_d_k=not d_k)
+    merged, d_model = caller.task.merged, declared.get("d_model", 0)
+    told = any(map(caller.takes, ("n_heads", "d_k"))) or not caller.learner.positional
+    heads = declared.get("n_heads") or (1 if merged and not told else 4 if d_model % 3 else 3)
+    d_k = declared.get("d_k") or d_model // heads * (merged or "n_heads" in declared)
+
+    def sizes(d_k: int) -> ExerciseSizes:
+        return ExerciseSizes(3 if heads == 2 else 2, heads, 5, 5, d_k, d_k)
+
+    report = grade(caller, kind, fixed, sizes(d_k or ExerciseSizes().d_k), any_d_k=not d_k)
     if report.verdict == "unjudged" and not d_k:  # it may divide by a number of its own
         for size, most in _USUAL_HEAD_SIZES.items():
-            other = grade(caller, kind, fixed, sizes._replace(d_k=size, d_v=size), most=most)
-            if other.ok or (other.mistake and "scale" not in other.mistake):
-                report, d_k = other, size
+            judge = _Judge(_search(caller, caller.first_mask, sizes(size)), kind, fixed)
+            found = judge.explained(most)
+            if (
+                found is not None
+                and found.verdict != "unjudged"
+                and "scale" not in str(found.mistakes)
+            ):
+                report, d_k = grade(caller, kind, fixed, sizes(size)), size
                 break
     return replace(report, conditions=(*report.conditions, *[f"d_k is {d_k}"] * bool(d_k)))
 
@@ -54,27 +60,17 @@ def grade(
     sizes: ExerciseSizes,
     own_weights: Sequence[Weights] = (),
     any_d_k: bool = False,
-    most: int = 2,
 ) -> Report:
     """Each parameter that takes a mask is tried in turn, and `fixed` is about the first."""
-    other_sizes = {}
-    if caller.task.inputs > 1:
-        other_sizes["more keys than queries"] = sizes._replace(n_k=sizes.n_q + 2)
-    if not caller.task.merged:
-        other_sizes["a d_v other than d_k"] = sizes._replace(d_v=sizes.d_k + 3)
-    if any_d_k:
-        other_sizes[f"a d_k other than {sizes.d_k}"] = sizes._replace(d_k=6, d_v=6)
 
     def judge(mask: Parameter | None, fixed: Fixed) -> Report:
-        search = Search(caller, mask, sizes, other_sizes, own_weights)
-        return _Judge(search, kind, fixed).report(most)
+        return _Judge(_search(caller, mask, sizes, own_weights, any_d_k), kind, fixed).report()
 
-    first, *others = sorted(caller.masks, key=is_flag) or [None]  # type: ignore[list-item]
-    report = judge(first, fixed)
-    for mask in others if report.ok else ():
+    report = judge(caller.first_mask, fixed)
+    for mask in caller.masks[1:] if report.ok else ():
         other = judge(mask, report.conventions | {"mask": None})
         if other.ok:
-            condition = f", if {_joined(other.conditions)}" if other.conventions["mask"] else ""
+            condition = f", if {other.conditions[0]}" if other.conventions["mask"] else ""
             note = f"With {mask.name} it is right too{condition}."
         elif is_flag(mask) and other.example and other.example.got is None:
             note = f"{mask.name} is not checked: it raises an error without a mask."
@@ -84,16 +80,27 @@ def grade(
     return report
 
 
-def _joined(conditions: Sequence[str]) -> str:
-    return " and ".join(conditions)
+def _search(
+    caller: Caller,
+    mask: Parameter | None,
+    sizes: ExerciseSizes,
+    own_weights: Sequence[Weights] = (),
+    any_d_k: bool = False,
+) -> Search:
+    others = {}
+    if caller.task.inputs > 1:
+        others["more keys than queries"] = sizes._replace(n_k=sizes.n_q + 2)
+    if not caller.task.merged:
+        others["a d_v other than d_k"] = sizes._replace(d_v=sizes.d_k + 3)
+    if any_d_k:
+        others[f"a d_k other than {sizes.d_k}"] = sizes._replace(d_k=6, d_v=6)
+    return Search(caller, mask, sizes, others, own_weights)
 
 
 def conventions_for(
     caller: Caller, mask: Parameter | None, fixed: Fixed, batched: bool
 ) -> list[Convention]:
-    layouts: Sequence[str] = (
-        ("bnd", "nbd", "bdn") if caller.task.merged else ("bhnd", "bnhd", "bnd")
-    )
+    layouts = ["bnd", "nbd", "bdn"] if caller.task.merged else ["bhnd", "bnhd", "bnd"]
     if fixed["layout"] and not caller.task.merged:
         layouts = [fixed["layout"]] * batched
     elif not batched:
@@ -101,44 +108,36 @@ def conventions_for(
     weights: Sequence[str | None] = [None]
     if caller.task.matrices:
         weights = [fixed["weights"]] if fixed["weights"] else CHOICES["weights"]
-    return [
-        Convention(layout, form, stored)
-        for layout, stored in product(layouts, weights)
-        for form in (
-            [None]
-            if mask is None
-            else [FLAG]
-            if is_flag(mask)
-            else mask_forms(layout, fixed["mask"])
-        )
-    ]
+
+    def forms(layout: str) -> Iterable[MaskForm | None]:
+        if mask is None:
+            return [None]
+        return [FLAG] if is_flag(mask) else mask_forms(layout, fixed["mask"])
+
+    return [Convention(x, form, w) for x, w in product(layouts, weights) for form in forms(x)]
 
 
 class _Judge:
     def __init__(self, search: Search, kind: str, fixed: Fixed) -> None:
         self.search, self.kind, self.fixed, self.caller = search, kind, fixed, search.caller
         self.first = "x" if self.caller.task.merged and not self.caller.takes("k") else "q"
+        self.batched = conventions_for(self.caller, search.mask, fixed, True)
+        self.unbatched = conventions_for(self.caller, search.mask, fixed, False)
 
-    def report(self, most: int) -> Report:
-        search = self.search
-        batched, unbatched = (
-            conventions_for(self.caller, search.mask, self.fixed, b) for b in (True, False)
-        )
+    def report(self) -> Report:
+        report = self.explained(most=2)
+        return self._unexplained() if report is None else report
+
+    def explained(self, most: int) -> Report | None:
         # Code that runs on a batch is judged on one: softmax(axis=1) is right only without.
-        for conventions in batched, unbatched:
-            if finding := search.find(conventions, most):
-                return self._found(finding, batched, unbatched)
-            if finding := search.find_without_mask(conventions, most):
-                return self._found(finding, batched, unbatched, mask_known=False)
-        return self._unexplained([*batched, *unbatched], shrink=most > 1)
+        for conventions in self.batched, self.unbatched:
+            if finding := self.search.find(conventions, most):
+                return self._found(finding)
+            if finding := self.search.find_without_mask(conventions, most):
+                return self._found(finding, mask_known=False)
+        return None
 
-    def _found(
-        self,
-        finding: Finding,
-        batched: list[Convention],
-        unbatched: list[Convention],
-        mask_known: bool = True,
-    ) -> Report:
+    def _found(self, finding: Finding, mask_known: bool = True) -> Report:
         search, (convention, reading, variants) = self.search, finding
         own, trials = reading.weights, search.trials(convention)
         if any(variant.mistake == "values_not_weighted" for variant in variants):
@@ -149,17 +148,22 @@ class _Judge:
             notes.append("Its heads take every n-th column, in the split and the merge alike.")
         right = finding._replace(variants=tuple({*finding.variants} - {*variants}))
         mistakes = [*(own.mistakes if own else ()), *(variant.mistake for variant in variants)]
-        large = search.with_large_scores(convention)
+        large = search.first_trial(convention, large=True)
         if self._overflows(finding, large):
             mistakes.append("softmax_overflow")
         shown = convention if mask_known else convention._replace(mask=None)
 
         if mistakes:
-            if convention in batched and search.find(unbatched, 0) and not (own and own.mistakes):
-                notes.append("It is right for (n, d), with no batch; count axes from the end.")
-            ran = [t for t in (*trials, large) if t.attempt.got is not None or t is large]
-            failed = next((t for t in ran if not search.fits(right, t)), ran[mask_known and -2])
-            return self._report("wrong", right, shown, notes, failed, mistakes)
+            if own and "heads_interleaved" in mistakes:
+                notes.append("Training from scratch makes up for this; loaded weights do not.")
+            ran = [trial for trial in trials if trial.attempt.got is not None]
+            failed = next((t for t in (*ran, large) if not search.fits(right, t)), ran[0])
+            report = self._report("wrong", right, shown, notes, failed, mistakes)
+            if variants and "b" in convention.layout and search.find(self.unbatched, 0):
+                note = "It is right without a batch. For both, count axes from the end, as -1."
+                conditions = *report.conditions, "it is meant to take a batch"
+                return replace(report, notes=(*report.notes, note), conditions=conditions)
+            return report
         if not search.fits(finding, large):
             notes.append("It matches the reference for ordinary scores, but not for large ones.")
             return self._report("unjudged", right, shown, notes, large)
@@ -187,9 +191,9 @@ class _Judge:
             return False
         return large.attempt.error is OverflowError if got is None else not np.isfinite(got).all()
 
-    def _unexplained(self, conventions: list[Convention], shrink: bool) -> Report:
+    def _unexplained(self) -> Report:
         """Show the convention under which the code came furthest."""
-        search = self.search
+        search, conventions = self.search, [*self.batched, *self.unbatched]
 
         def progress(finding: Finding) -> tuple[Any, ...]:
             trials = [trial for trial in search.trials(finding.convention) if not trial.limit]
@@ -208,10 +212,10 @@ class _Judge:
         notes = []
         if failed.exercise.mask is not None and wrong:
             notes.append("If the mask is multiplied by -inf, note that 0 * inf is NaN.")
-        elif failed is not search.trials(best.convention)[0]:
+        elif failed.exercise is not search.first_trial(best.convention).exercise:
             notes.append(f"It is right, except with {failed.limit or 'a mask'}.")
         verdict: Verdict = "wrong" if wrong else "unjudged"
-        return self._report(verdict, best, best.convention, notes, failed, shrink=shrink)
+        return self._report(verdict, best, best.convention, notes, failed)
 
     def _smallest(self, right: Finding, failed: Trial) -> Trial:
         def symptom(trial: Trial) -> object:
@@ -233,14 +237,12 @@ class _Judge:
         notes: list[str],
         failed: Trial | None = None,
         mistakes: Sequence[str] = (),
-        shrink: bool = True,
     ) -> Report:
         learner, example = self.caller.learner, None
         if failed:
-            failed = self._smallest(right, failed) if shrink else failed
+            failed = self._smallest(right, failed)
             example = example_of(failed.attempt, self.search.expected(right, failed.exercise))
-        axes = spelled(shown.layout)
-        axes = re.sub(r"\bd\b", "d_model", axes) if self.caller.task.merged else axes
+        axes = shown.axes(self.caller.task.merged)
         tried = f"Tried in {learner.library}, with {self.first} as {axes}"
         if shown.mask and "q" in shown.mask.axes:
             tried += f" and the mask as {spelled(shown.mask.axes)}"
@@ -256,6 +258,6 @@ class _Judge:
             example,
             (f"{tried}.", *notes),
             verdict,
-            shown.choices(),
+            {name: x and (self.fixed[name] or x) for name, x in shown.choices().items()},
             tuple(conditions),
         )

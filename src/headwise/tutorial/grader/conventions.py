@@ -15,7 +15,7 @@ CHOICES = {
 }
 Fixed = dict[str, str | None]  # a choice, or None, for each key of CHOICES
 
-_AXES = {"b": "batch", "h": "heads", "q": "n_q", "k": "n_k"}
+_AXES = {"b": "batch", "h": "heads", "q": "n_q", "k": "n_k", "m": "d_model"}
 _MEANINGS = {
     "visible": "True means visible",
     "hidden": "True means hidden",
@@ -104,6 +104,9 @@ class Convention(NamedTuple):
         """From (batch, heads, n, d) or (batch, n, d)."""
         return np.einsum(f"{'bhnd' if x.ndim == 4 else 'bnd'}->{self.layout}", x)
 
+    def axes(self, merged: bool) -> str:
+        return spelled(self.layout.replace("d", "m") if merged else self.layout)
+
     def choices(self) -> Fixed:
         layout = self.layout if self.layout in CHOICES["layout"] else None
         return {"mask": self.mask and self.mask.choice, "layout": layout, "weights": self.weights}
@@ -115,7 +118,7 @@ class Convention(NamedTuple):
             if "q" not in self.mask.axes and "k" in self.mask.axes:
                 yield f"the mask is {spelled(self.mask.axes)}"
         if self.layout not in ("bhnd", "bnd", "nd") or (self.layout == "bnd" and not merged):
-            yield f"{first} is {spelled(self.layout)}"
+            yield f"{first} is {self.axes(merged)}"
         if self.weights:
             yield _MATRICES[self.weights]
 

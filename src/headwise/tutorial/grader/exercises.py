@@ -50,6 +50,10 @@ class Exercise:
     sizes: ExerciseSizes
     large: bool
 
+    @property
+    def hides_nothing(self) -> bool:
+        return self.mask_kind in ("none", "all")
+
 
 class Task(NamedTuple):
     """What a function is given."""

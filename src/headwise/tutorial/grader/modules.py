@@ -12,7 +12,7 @@ from headwise.tutorial.grader.conventions import Convention, Fixed
 from headwise.tutorial.grader.exercises import Exercise, ExerciseSizes, MaskKind, agree
 from headwise.tutorial.grader.instances import arrays_in, is_lazy, is_module, weights_in
 from headwise.tutorial.grader.learner import Attempt, Learner
-from headwise.tutorial.grader.parameters import Caller, is_flag
+from headwise.tutorial.grader.parameters import Caller
 from headwise.tutorial.grader.report import Report, example_of
 from headwise.tutorial.grader.wiring import Unmodelled, Wiring
 
@@ -33,7 +33,7 @@ def grade(learner: Learner, owner: Any, fixed: Fixed, declared: dict[str, int]) 
         caller = Caller(learner, "module")
     except ValueError as error:
         return failed(Attempt({}, None, f"It was not called: {error}."))
-    mask = min(caller.masks, key=is_flag, default=None)
+    mask = caller.first_mask
     exercise, convention, attempt = _first_call(caller, mask, owner, declared)
     if attempt.got is None:
         return failed(attempt)

@@ -78,6 +78,8 @@ class Caller:
             could_be_mask = p.default is p.empty or (p.default is None and kind != "module")
             if could_be_mask and not self.masks and not p.name.startswith(_NOT_MASKS):
                 self.masks = [p]
+        self.masks.sort(key=is_flag)
+        self.first_mask = self.masks[0] if self.masks else None
         known = *self._roles, *(p.name for p in self.masks)
         if unknown := ", ".join(name for name in self._required if name not in known):
             raise ValueError(f"unknown parameters of {learner.name} need defaults: {unknown}")

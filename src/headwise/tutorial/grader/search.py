@@ -65,21 +65,16 @@ class Search:
     def find(self, conventions: Sequence[Convention], most: int = 2) -> Finding | None:
         """The fewest mistakes, under the earliest convention, that give all the results."""
         for count, convention in product(range(most + 1), conventions):
-            trials = self.trials(convention)
-            if any(trial.attempt.got is None and not trial.limit for trial in trials):
-                continue
-            for finding in self._explanations(convention, trials, count):
+            for finding in self._explanations(convention, count, masked=bool(convention.mask)):
                 if not self._heeds_another_mask(finding, conventions):
                     return self._with_sign_checked(finding)
         return None
 
     def find_without_mask(self, conventions: Sequence[Convention], most: int) -> Finding | None:
         """For a mask that raises, or that another mistake distorts: -1e9 is not quite -inf."""
-        for count, convention in product(range(most + 1), conventions):
-            trials = [t for t in self.trials(convention) if t.exercise.mask_kind in ("none", "all")]
-            if convention.mask and trials[0].attempt.got is not None:
-                for finding in self._explanations(convention._replace(mask=None), trials, count):
-                    return finding._replace(convention=convention) if count else None
+        for count, convention in product(range(most + 1), conventions if self.mask else ()):
+            for finding in self._explanations(convention, count, masked=False):
+                return finding if count else None
         return None
 
     def readings(self, convention: Convention) -> Iterator[Reading]:
@@ -96,9 +91,11 @@ class Search:
             convention = convention._replace(mask=None)
         return Trial(exercise, self._attempt(exercise, convention, self.mask), limit)
 
-    def with_large_scores(self, convention: Convention) -> Trial:
-        first = self.trials(convention)[0].exercise
-        return self.trial(convention, self._exercise(first.sizes, first.mask_kind, True))
+    def first_trial(self, convention: Convention, large: bool = False) -> Trial:
+        """One in which nothing is hidden."""
+        needs_mask = convention.mask and self.mask and self.mask.default is Parameter.empty
+        sizes = convention.sizes(self.sizes, self.caller.task.merged)
+        return self.trial(convention, self._exercise(sizes, "all" if needs_mask else "none", large))
 
     def expected(self, finding: Finding, exercise: Exercise) -> np.ndarray | None:
         computed = self._computed(exercise, finding.reading, finding.variants)
@@ -117,11 +114,10 @@ class Search:
             if computed is None or got.ndim != len(convention.layout) or not got.size:
                 return False
             wanted, rows = computed
-            part = (
-                got[(*[slice(None)] * convention.layout.index("d"), _FEW_COLUMNS)] if few else got
-            )
+            before_d = [slice(None)] * convention.layout.index("d")
+            part = got[(*before_d, _FEW_COLUMNS)] if few else got
             if exercise.mask_kind == "padding" and square and not variants:
-                rows = rows & exercise.mask[:, 0, 0]  # type: ignore[index]  # padded queries are free
+                rows = rows & np.asarray(exercise.mask)[:, 0, 0]  # padded queries may give anything
             # The last number is the last in every layout, and it rules out nearly everything.
             last, other = wanted.item(-1), part.item(-1)
             if rows.item(-1) and not exercise.large and abs(last - other) > 0.01 * (1 + abs(last)):
@@ -139,28 +135,21 @@ class Search:
 
     def _run(self, convention: Convention) -> list[Trial]:
         """It stops at the first exercise that the code must take and does not."""
-        form, merged = convention.mask, self.caller.task.merged
-        needs_mask = form and self.mask and self.mask.default is Parameter.empty
-        kinds: tuple[MaskKind, ...] = (
-            "all" if needs_mask else "none",
-            *(form.kinds if form else ()),
-        )
+        plain = self.first_trial(convention).exercise.mask_kind
+        kinds = plain, *(convention.mask.kinds if convention.mask else ())
         trials = []
         for kind, (limit, sizes) in product(kinds, {"": self.sizes, **self._other_sizes}.items()):
-            crossed = sizes.n_q != sizes.n_k
-            if (
-                kind != kinds[0]
-                and crossed
-                and (kind == "causal" or self.caller.context_is_optional)
-            ):
+            # Beside a context, a mask may be meant for self-attention alone.
+            only_square = kind == "causal" or (kind != plain and self.caller.context_is_optional)
+            if only_square and sizes.n_q != sizes.n_k:
                 continue
-            exercise = self._exercise(convention.sizes(sizes, merged), kind)
+            exercise = self._exercise(convention.sizes(sizes, self.caller.task.merged), kind, False)
             trials.append(self.trial(convention, exercise, limit))
             if trials[-1].attempt.got is None and not limit:
                 break
         return trials
 
-    def _make(self, sizes: ExerciseSizes, kind: MaskKind, large: bool = False) -> Exercise:
+    def _make(self, sizes: ExerciseSizes, kind: MaskKind, large: bool) -> Exercise:
         task = self.caller.task
         if self.caller.context_is_optional and sizes.n_q == sizes.n_k:
             task = task._replace(inputs=1)
@@ -189,27 +178,30 @@ class Search:
         ways += known.OWN_MASK * causal + known.WEIGHING * (masked or causal)
         return [variants for variants in combinations(ways, count) if _compatible(variants)]
 
-    def _explanations(
-        self, convention: Convention, trials: list[Trial], count: int
-    ) -> Iterator[Finding]:
-        first, masked = trials[0], convention.mask is not None
-        got = np.asarray(first.attempt.got)
-        rest = sorted(trials[1:], key=lambda t: t.exercise.mask_kind == first.exercise.mask_kind)
-        for reading in self.readings(convention):
-            if count == 2 and (
-                len(self._own_weights) > 8 or (masked and reading.causal != "never")
-            ):
+    def _explanations(self, convention: Convention, count: int, masked: bool) -> Iterator[Finding]:
+        """Those with `count` mistakes. Unless `masked`, only trials that hide nothing count."""
+        first = self.first_trial(convention)
+        for reading in self.readings(convention) if first.attempt.got is not None else ():
+            own_mask = reading.causal != "never"
+            if count == 2 and (len(self._own_weights) > 8 or (convention.mask and own_mask)):
                 return  # too many to try in pairs
             right = Finding(convention, reading)
-            key = first.exercise, got.tobytes(), convention.layout, masked, reading, count
+            got = np.asarray(first.attempt.got).tobytes()
+            key = first.exercise, got, convention.layout, masked, reading, count
             if key not in self._survivors:
-                candidates = self._candidates(count, masked, reading.causal != "never")
+                candidates = self._candidates(count, masked, own_mask)
                 self._survivors[key] = [
-                    v for v in candidates if self.fits(right._replace(variants=v), first)
+                    v for v in candidates if self.fits(Finding(convention, reading, v), first)
                 ]
+            if not self._survivors[key]:
+                continue
+            plain = [t for t in self.trials(convention) if t.exercise.hides_nothing]
+            hiding = [t for t in self.trials(convention) if masked and not t.exercise.hides_nothing]
+            if any(trial.attempt.got is None and not trial.limit for trial in hiding):
+                return
             for variants in self._survivors[key]:
-                finding = right._replace(variants=variants)
-                fitting = all(self.fits(finding, trial) for trial in rest)
+                finding, trials = right._replace(variants=variants), hiding + plain
+                fitting = all(self.fits(finding, trial) for trial in trials)
                 if fitting and (not variants or any(self._confirms(finding, t) for t in trials)):
                     yield finding
 
@@ -222,14 +214,17 @@ class Search:
 
     def _heeds_another_mask(self, finding: Finding, conventions: Sequence[Convention]) -> bool:
         """Code that seems to ignore a mask in one form may only be waiting for another."""
-        if not any(v.mistake == "mask_ignored" for v in finding.variants):
+        convention, reading, variants = finding
+        if not convention.mask or not any(variant.of_mask for variant in variants):
             return False
-        return any(
-            trial.attempt.got is not None and not self.fits(finding, trial)
-            for other in conventions
-            if other._replace(mask=finding.convention.mask) == finding.convention
-            for trial in self.trials(other)
-        )
+        others = [variant for variant in variants if not variant.of_mask]
+        ignoring = Finding(convention, reading, (*others, known.MASK_IGNORED))
+
+        def ignores(form: Convention) -> bool:
+            return all(t.attempt.got is None or self.fits(ignoring, t) for t in self.trials(form))
+
+        forms = (c for c in conventions if c._replace(mask=convention.mask) == convention)
+        return ignores(convention) and not all(map(ignores, forms))
 
     def _with_sign_checked(self, finding: Finding) -> Finding:
         """`scores + mask * 1e9` passes in float64, or as an additive mask. Its rounding tells."""

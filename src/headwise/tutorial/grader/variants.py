@@ -202,7 +202,7 @@ def _raising_visible(by: float, dtype: type) -> Variant:
 
 def _given_mask_mistakes() -> Iterator[Variant]:
     yield Variant("mask_inverted", visible=np.logical_not)
-    yield Variant("mask_ignored", visible=np.ones_like)
+    yield MASK_IGNORED
     yield Variant("mask_wrong_axis", visible=lambda mask: mask.swapaxes(-1, -2))
     yield Variant("heads_before_batch", visible=_heads_first)
     yield Variant(
@@ -232,6 +232,7 @@ def _shifts(by: int) -> Iterator[Callable[..., np.ndarray]]:
 
 # In a module this only renames columns of its own matrices.
 BOTH_INTERLEAVED = Variant("heads_interleaved", split=split_interleaved, merge=merge_interleaved)
+MASK_IGNORED = Variant("mask_ignored", visible=np.ones_like)
 RAISING_VISIBLE = [
     _raising_visible(10.0**power, dtype)
     for power in (*range(4, 13), 15, 30)
