@@ -224,7 +224,8 @@ def test_a_mistake_gets_a_short_message(line, message):
 
 
 def test_runs_in_an_ascii_locale_without_torch(tmp_path):
-    (tmp_path / "mine.py").write_text("def split(x, heads):\n    return x\n")
+    source = "def split(x, heads):\n    return x.reshape(len(x), heads, x.shape[1], -1)\n"
+    (tmp_path / "mine.py").write_text(source)
     for absent in "torch", "transformers":
         (tmp_path / f"{absent}.py").write_text("raise ModuleNotFoundError(name=__name__)")
     script = """
