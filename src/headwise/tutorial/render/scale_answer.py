@@ -81,9 +81,7 @@ def _on_this_layer(screen: Screen, record: TraceRecord) -> None:
         "is that of each weight by its own scaled score, w * (1 - w), summed over the row."
     )
     if record.setting.origin:
-        screen.say(
-            "A trained model's q and k need not have variance 1, nor its scaled scores."
-        )
+        screen.say("A trained model's q and k need not have variance 1, nor its scaled scores.")
 
 
 def _measure(scores: np.ndarray, weights: np.ndarray) -> dict[str, float]:
