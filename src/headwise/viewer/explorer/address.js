@@ -3,8 +3,8 @@
 const ADDRESS_DELAY = 100; // milliseconds; browsers ignore a page that rewrites its address too often
 
 function toAddress({ head, query, key, view, pooling, measure, order, search, text }) {
-  const opening = openingState(head),
-    zoomed = !sameView(view, opening.view);
+  const opening = openingState(head);
+  const zoomed = !sameView(view, opening.view);
   const fields = {
     head: head.title,
     query,

@@ -34,8 +34,8 @@ function pairFields({ queries, keys }, query, key) {
 
 /** The cells that are in view. */
 function mapCsv({ head, pooling }, map) {
-  const { queries, keys, pooled } = map,
-    cells = [];
+  const { queries, keys, pooled } = map;
+  const cells = [];
   map.forEachInView((weight, row, column) => {
     const [query, key] = [queries.firstOf(row), keys.firstOf(column)];
     const fields = pooled

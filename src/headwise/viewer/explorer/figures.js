@@ -20,8 +20,8 @@ class Figure {
   }
 
   addText(text, size = 13, colour = "muted") {
-    const font = (this.pen.font = `${size}px system-ui, sans-serif`),
-      lines = [];
+    const font = (this.pen.font = `${size}px system-ui, sans-serif`);
+    const lines = [];
     for (const word of text.split(" ")) {
       const fits =
         lines.length && this.pen.measureText(`${lines.at(-1)} ${word}`).width <= this.width;
@@ -53,8 +53,8 @@ class Figure {
   }
 
   toBlob() {
-    const { canvas, pen } = this,
-      padded = (size) => FIGURE_DENSITY * (size + 2 * FIGURE_PADDING);
+    const { canvas, pen } = this;
+    const padded = (size) => FIGURE_DENSITY * (size + 2 * FIGURE_PADDING);
     Object.assign(canvas, { width: padded(this.width), height: padded(this.height) });
     pen.fillStyle = themeColour("page");
     pen.fillRect(0, 0, canvas.width, canvas.height);
@@ -71,12 +71,8 @@ class Figure {
 }
 
 function headFigure(state, { map, row }) {
-  const {
-    head,
-    head: { layer },
-    query,
-    key,
-  } = state;
+  const { head, query, key } = state;
+  const { layer } = head;
   const about = [data.model, layer.name, layerDescription(layer), ...head.labels.map(scoreName)];
   const figure = new Figure(MARGIN + FIGURE_SIDE)
     .addText(headName(head), 19, "ink")
@@ -87,25 +83,24 @@ function headFigure(state, { map, row }) {
       `Attention weights, on a square-root scale. ${describeMap(map, state.pooling).join(" ")}`,
     )
     .addText("Hatched pairs are hidden by the mask.");
-  if (key !== null)
+  if (key !== null) {
     figure.addText(`${pairName(layer, query, key)}: ${formatWeight(row.at(key))}`, 13, "ink");
-  if (layer.keys.image)
+  }
+  if (layer.keys.image) {
     addPatches(figure, layer.keys.image, row).addText(
       `Where ${quotedToken(layer.queries, query)} looks. ${keysNote(layer)} ${shadingNote(state, row)}`,
     );
+  }
   return figure.toBlob();
 }
 
 /** The image, and beside it the same with a row's weights. */
 function addPatches(figure, image, row) {
-  const {
-    rows,
-    columns,
-    pixels: { shape },
-  } = image;
-  const width = figure.width / 2 - 6,
-    height = (width * shape[0]) / shape[1],
-    left = figure.width - width;
+  const { rows, columns } = image;
+  const { shape } = image.pixels;
+  const width = figure.width / 2 - 6;
+  const height = (width * shape[0]) / shape[1];
+  const left = figure.width - width;
   return figure.add(height + 20, (pen) => {
     pen.drawImage(pictureCanvas(image, false), 0, 12, width, height);
     pen.drawImage(pictureCanvas(image, true), left, 12, width, height);
@@ -118,18 +113,20 @@ function addPatches(figure, image, row) {
 }
 
 function rankingFigure({ about, entries, signed, ends }) {
-  const { width, height } = HEAD_CELL,
-    left = partName(data.layers[0]) ? 84 : 36;
+  const { width, height } = HEAD_CELL;
+  const left = partName(data.layers[0]) ? 84 : 36;
   const drawGrid = (pen) => {
     Object.assign(pen, {
       font: "11px system-ui, sans-serif",
       textAlign: "center",
       fillStyle: themeColour("muted"),
     });
-    for (let number = 0; number < mostHeads; number++)
+    for (let number = 0; number < mostHeads; number++) {
       pen.fillText(number, left + (number + 0.5) * width, 0.6 * height);
-    for (const layer of data.layers)
+    }
+    for (const layer of data.layers) {
       pen.fillText(layerAxisName(layer), left / 2, (layer.place + 1.5) * height);
+    }
     for (const [{ layer, number }, { text, share }] of entries) {
       const [x, y] = [left + number * width, (layer.place + 1) * height];
       const colour = share === null ? theme.rgb("page") : diverging(share);

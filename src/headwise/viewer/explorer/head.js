@@ -1,14 +1,15 @@
 // The chosen head's name and scores.
 
 function scoreLine(head, name) {
-  const { colour, unit, about } = SCORES[name],
-    value = head.scores[name];
+  const { colour, unit, about } = SCORES[name];
+  const value = head.scores[name];
   const term = element("dt", { title: `Mean ${about}` }, scoreName(name));
-  if (unit)
+  if (unit) {
     return [
       term,
       element("dd", { class: "wide" }, formatScore(value), value === null ? "" : ` ${unit}`),
     ];
+  }
   const style = `--role: var(--${colour}); --share: ${100 * value}%`;
   return [term, element("dd", { class: "bar", style }), element("dd", {}, formatScore(value))];
 }

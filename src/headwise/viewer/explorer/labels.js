@@ -29,8 +29,8 @@ function visible(label) {
 
 /** The tokens that share this one's character. An empty label continues the one before it. */
 function piecesOf({ labels }, index) {
-  let first = index,
-    end = index + 1;
+  let first = index;
+  let end = index + 1;
   while (first > 0 && labels[first] === "") first--;
   while (labels[end] === "") end++;
   return { first, pieces: end - first };
@@ -80,8 +80,8 @@ function partName(layer) {
 
 function layerDescription(layer) {
   if (!layer.stack) return partName(layer) && `${layer.kind}-attention`;
-  const { part, block } = layer.stack,
-    half = part === "encoder" ? "encoder" : "decoder";
+  const { part, block } = layer.stack;
+  const half = part === "encoder" ? "encoder" : "decoder";
   return `${layer.kind}-attention in ${block === null ? `the ${half}` : `${half} block ${block}`}`;
 }
 
@@ -95,8 +95,9 @@ function formatWeight({ value, precision }) {
   if (Number.isNaN(value)) return "NaN";
   const marked = (sign, number) => `${sign}\u00a0${number}`;
   if (precision === "bound") return marked("<", value.toFixed(2));
-  if (precision === "coarse")
+  if (precision === "coarse") {
     return value < 0.005 ? marked("<", 0.01) : marked("≈", value.toFixed(2));
+  }
   if (value >= 0.001) return value.toFixed(3);
   if (precision === "fine") return value < 0.0001 ? marked("<", 0.0001) : value.toFixed(4);
   return value ? value.toExponential(1) : "0";

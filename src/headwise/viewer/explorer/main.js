@@ -19,8 +19,8 @@ function shownNumbers(state) {
 
 function draw(state) {
   server.wanted = [];
-  const shown = shownNumbers(state),
-    waiting = isLive(state) && server.wanted.length > 0;
+  const shown = shownNumbers(state);
+  const waiting = isLive(state) && server.wanted.length > 0;
   document.body.dataset.text = state.text;
   document.body.ariaBusy = waiting;
   drawFailure(state);
@@ -45,8 +45,8 @@ function drawFailure({ failure }) {
 
 /** The weight under the pointer, beside it. */
 function drawReadout({ pointer, dragFrom, head: { layer } }, { map, row }) {
-  const readout = byId("readout"),
-    { over } = pointer ?? {};
+  const readout = byId("readout");
+  const { over } = pointer ?? {};
   const onMap =
     over === "map" && !dragFrom && Math.min(...Object.values(onCanvas(pointer))) >= MARGIN;
   readout.hidden = !onMap && !panelsOf(layer).includes(over?.panel);
@@ -55,7 +55,8 @@ function drawReadout({ pointer, dragFrom, head: { layer } }, { map, row }) {
     ? describeCell(map, layer, pairAt(map, pointer))
     : over.panel.describe(over.index, row);
   const left = clamp(pointer.x - readout.offsetWidth / 2, 4, innerWidth - readout.offsetWidth - 4);
-  readout.style.translate = `${left}px ${Math.min(pointer.y + 20, innerHeight - readout.offsetHeight)}px`;
+  const top = Math.min(pointer.y + 20, innerHeight - readout.offsetHeight);
+  readout.style.translate = `${left}px ${top}px`;
 }
 
 function download(name, blob) {

@@ -22,8 +22,8 @@ function onCanvas({ x, y }) {
 
 /** The query and the key at a point of the window. */
 function pairAt(map, point) {
-  const plot = screenPlot(map),
-    { x, y } = onCanvas(point);
+  const plot = screenPlot(map);
+  const { x, y } = onCanvas(point);
   return { query: plot.tokenAt("query", y), key: plot.tokenAt("key", x) };
 }
 
@@ -58,14 +58,8 @@ const drawPlot = memo((map, _query, _key, _theme, width, dragFrom, dragTo) => {
 });
 
 function drawMap(state, { map }) {
-  const {
-    head: { layer },
-    query,
-    key,
-    view,
-    pooling,
-    dragFrom,
-  } = state;
+  const { layer } = state.head;
+  const { query, key, view, pooling, dragFrom } = state;
   drawPlot(
     map,
     query,
@@ -105,8 +99,8 @@ function pointOf({ clientX: x, clientY: y }) {
 
 /** A click chooses the cell, or on an axis only its token. A drag zooms to its rectangle. */
 function releaseOnMap(from, to) {
-  const map = shownMap(state),
-    [start, end] = [pairAt(map, from), pairAt(map, to)];
+  const map = shownMap(state);
+  const [start, end] = [pairAt(map, from), pairAt(map, to)];
   if (Math.hypot(to.x - from.x, to.y - from.y) > DRAG_PIXELS) {
     const [q0, q1] = [Math.min(start.query, end.query), Math.max(start.query, end.query) + 1];
     const [k0, k1] = [Math.min(start.key, end.key), Math.max(start.key, end.key) + 1];

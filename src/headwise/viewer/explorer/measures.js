@@ -59,8 +59,8 @@ const rankByPair = memo((weights, name, advice) => {
     .filter(Boolean)
     .join(" ");
   const read = (head) => {
-    const weight = weights.get(head),
-      known = weight?.value >= 0 && weight.precision !== "bound";
+    const weight = weights.get(head);
+    const known = weight?.value >= 0 && weight.precision !== "bound";
     return { value: known ? weight.value : null, text: weight ? formatWeight(weight) : NO_NUMBER };
   };
   const precision = rounded ? "coarse" : has("fine") ? "fine" : "exact";

@@ -8,9 +8,9 @@ function stepAmong(elements, index, key) {
   if (!direction) return null;
   const box = (at) => elements[at].getClientRects()[0] ?? elements[at].getBoundingClientRect();
   const from = box(index);
-  let best = index,
-    line = null,
-    nearest = Infinity;
+  let best = index;
+  let line = null;
+  let nearest = Infinity;
   for (let at = index + direction; elements[at]; at += direction) {
     const { top, left } = box(at);
     if (Math.abs(top - from.top) < 4) continue;
@@ -23,8 +23,8 @@ function stepAmong(elements, index, key) {
 
 /** Scroll a panel to its child. scrollIntoView would also move the notebook around the page. */
 function reveal(panel, child) {
-  const outer = panel.getBoundingClientRect(),
-    inner = child.getBoundingClientRect();
+  const outer = panel.getBoundingClientRect();
+  const inner = child.getBoundingClientRect();
   if (inner.top < outer.top || inner.bottom > outer.bottom) {
     panel.scrollTop += (inner.top + inner.bottom - outer.top - outer.bottom) / 2;
   }

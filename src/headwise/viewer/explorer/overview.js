@@ -72,8 +72,8 @@ const paintThumbnails = memo((_theme) => {
 
 const captionTiles = memo((ranking, ranked, _theme) => {
   for (const [head, tile] of tiles) {
-    const { text = "", share = null } = ranking?.entries.get(head) ?? {},
-      caption = tile.lastChild;
+    const { text = "", share = null } = ranking?.entries.get(head) ?? {};
+    const caption = tile.lastChild;
     const name = [`Head ${head.title}`, partName(head.layer), ...head.labels.map(scoreName), text];
     tile.title = tile.ariaLabel = name.filter(Boolean).join(", ");
     const colour = share === null ? null : diverging(share);
@@ -106,15 +106,16 @@ const markHead = memo((chosen) => {
 
 function overviewNote({ measure }, ranking) {
   if (ranking) return ranking.about;
-  if (measure)
+  if (measure) {
     return "Choose a key in the text, to rank the heads by its weight from the chosen query.";
+  }
   const pooled = data.layers.some((layer) => isPooled(layer) || layer.whole.k1 > THUMBNAIL_CELLS);
   return `Layers down, heads across.${pooled ? " Small maps are pooled by the largest weight." : ""}`;
 }
 
 function drawOverview(state, { ranking }) {
-  const ranked = Boolean(ranking) && state.order === "rank",
-    hadFocus = headList.contains(document.activeElement);
+  const ranked = Boolean(ranking) && state.order === "rank";
+  const hadFocus = headList.contains(document.activeElement);
   for (const [measure, button] of measureButtons) button.ariaPressed = measure === state.measure;
   for (const button of byId("orders").children) button.ariaPressed = button.value === state.order;
   setText("measure-note", overviewNote(state, ranking));

@@ -24,18 +24,19 @@ function cellsOfPixels(axis, from, to, most) {
  */
 function paint(canvas, map, side) {
   const { q0, q1, k0, k1 } = map.view;
-  const rows = cellsOfPixels(map.queries, q0, q1, side),
-    columns = cellsOfPixels(map.keys, k0, k1, side);
-  const image = new ImageData(columns.length, rows.length),
-    pixels = image.data;
+  const rows = cellsOfPixels(map.queries, q0, q1, side);
+  const columns = cellsOfPixels(map.keys, k0, k1, side);
+  const image = new ImageData(columns.length, rows.length);
+  const pixels = image.data;
   const ramp = Array.from({ length: RAMP_STEPS + 1 }, (_, step) => sequential(step / RAMP_STEPS));
   const undefinedColour = theme.rgb("negative");
   rows.forEach(([top, bottom], y) =>
     columns.forEach(([left, right], x) => {
       let value = HIDDEN;
       for (let row = top; row < bottom; row++) {
-        for (let column = left; column < right; column++)
+        for (let column = left; column < right; column++) {
           value = Math.max(value, map.cell(row, column));
+        }
       }
       if (value === HIDDEN) return;
       const colour = Number.isNaN(value)
@@ -123,15 +124,15 @@ class Plot {
 
   /** Each token's position and name where a cell is one token and they fit, or else round positions. */
   drawTicks(pen, state, role, outward) {
-    const [from, to] = this.range(role),
-      sequence = sequenceOf(state.head.layer, role);
+    const [from, to] = this.range(role);
+    const sequence = sequenceOf(state.head.layer, role);
     const axis = role === "query" ? this.map.queries : this.map.keys;
     const named = !axis.pooled && this.side / (to - from) >= LABEL_PIXELS;
-    const step = named ? 1 : roundStep(to - from),
-      nameInset = pen.measureText(to - 1).width + 9;
+    const step = named ? 1 : roundStep(to - from);
+    const nameInset = pen.measureText(to - 1).width + 9;
     for (let token = Math.ceil(from / step) * step; token < to; token += step) {
-      const middle = this.place(role, token + 0.5),
-        chosen = token === state[role];
+      const middle = this.place(role, token + 0.5);
+      const chosen = token === state[role];
       pen.fillStyle = themeColour(chosen ? ROLE_COLOURS[role] : "muted");
       pen.fillText(token, outward(4), middle);
       if (!named || sequence.labels[token].trim() === String(token)) continue;
@@ -180,8 +181,9 @@ function scaleMarks(peak, precision) {
 /** What a map's cells are: a word, and a sentence. */
 function describeMap({ pooled, precision, queries, keys }, pooling) {
   const rounding = { exact: "", fine: ", to 0.0001", coarse: ", to about 0.01" }[precision];
-  if (!pooled)
+  if (!pooled) {
     return [precision === "coarse" ? "Rounded." : "Exact.", `Each cell is one weight${rounding}.`];
+  }
   const weights = `up to ${queries.mostInCell} × ${keys.mostInCell} weights`;
   const holds =
     pooling === "max"

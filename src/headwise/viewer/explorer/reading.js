@@ -32,8 +32,9 @@ function panelCaption(layer, roles) {
 const placePanels = memo((panels) => {
   const hadFocus = byId("texts").contains(document.activeElement);
   byId("texts").replaceChildren(...panels.map(({ figure }) => figure));
-  for (const panel of panels)
+  for (const panel of panels) {
     reveal(panel.box, panel.box.querySelector(".query") ?? panel.elements[0]);
+  }
   if (hadFocus) panels[0].box.focus();
 });
 
@@ -45,8 +46,8 @@ const assignRoles = memo((layer, panels) =>
 );
 
 const listStrongest = memo((row) => {
-  const { queries, keys } = row.head.layer,
-    strongest = row.strongest(STRONGEST_SHOWN);
+  const { queries, keys } = row.head.layer;
+  const strongest = row.strongest(STRONGEST_SHOWN);
   setText(
     "row-title",
     queries.padding.values[row.query] ? "It is padding." : strongest.length ? "Looks at" : "",
@@ -72,7 +73,8 @@ function shadingNote(state, { kept, values, precision, head: { layer } }) {
   if (kept?.length === 0) return `The page holds only the pooled map here. ${remedy(state)}`;
   if (kept) {
     const share = Math.min(Math.round(100 * kept.reduce((sum, key) => sum + values[key], 0)), 100);
-    return `Shaded: only its strongest ${count(kept.length, "key")}, with about ${share}% of its weight. ${remedy(state)}`;
+    const keys = count(kept.length, "key");
+    return `Shaded: only its strongest ${keys}, with about ${share}% of its weight. ${remedy(state)}`;
   }
   if (precision === "coarse") return `These weights are rounded. ${remedy(state)}`;
   return isPooled(layer) ? "Shaded: every key, by its exact weight." : "";
@@ -86,8 +88,9 @@ function nextTokenNote({ head: { layer }, query }) {
 }
 
 function keysNote(layer) {
-  if (layer.keys.image)
+  if (layer.keys.image) {
     return "Yellow follows the square root of a patch's weight, up to the strongest patch's.";
+  }
   const split = panelsOf(layer).some(({ hasPieces }) => hasPieces);
   return split
     ? "A dotted character is cut into several tokens, named 1/3, 2/3… and shaded by their sum."
@@ -106,12 +109,9 @@ const fillPositions = memo((layer, query, key) => {
 });
 
 function drawReading(state, { row, matches }) {
-  const {
-      head: { layer },
-      query,
-      key,
-    } = state,
-    panels = panelsOf(layer);
+  const { layer } = state.head;
+  const { query, key } = state;
+  const panels = panelsOf(layer);
   assignRoles(layer, panels);
   placePanels(panels);
   fillPositions(layer, query, key);
@@ -124,8 +124,9 @@ function drawReading(state, { row, matches }) {
   setText("pair-weight", key === null ? "" : formatWeight(row.at(key)));
   byId("clear-key").hidden = key === null;
   listStrongest(row);
-  for (const button of byId("strongest").children)
+  for (const button of byId("strongest").children) {
     button.ariaPressed = Number(button.value) === key;
+  }
   byId("enlarge").ariaPressed = state.text === "large";
   setText(
     "row-note",

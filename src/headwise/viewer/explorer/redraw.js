@@ -5,11 +5,12 @@
  * An argument whose name begins with _ is there only to make it run again.
  */
 function memo(compute) {
-  let last = null,
-    result;
+  let last = null;
+  let result;
   return (...given) => {
-    if (!last || given.some((value, i) => value !== last[i]))
+    if (!last || given.some((value, i) => value !== last[i])) {
       [last, result] = [given, compute(...given)];
+    }
     return result;
   };
 }

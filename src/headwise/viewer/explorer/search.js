@@ -29,11 +29,11 @@ function shownMatches({ head, search }) {
 
 /** Choose the token of the match after or before the chosen one. */
 function stepMatch(step) {
-  const matches = shownMatches(state),
-    n = matches.length;
+  const matches = shownMatches(state);
+  const n = matches.length;
   if (!n) return;
-  const match = ((state.match ?? (step > 0 ? -1 : 0)) + step + n) % n,
-    { panel, first } = matches[match];
+  const match = ((state.match ?? (step > 0 ? -1 : 0)) + step + n) % n;
+  const { panel, first } = matches[match];
   chooseToken(panel.roleFor({ shiftKey: false }), first, { match });
 }
 

@@ -52,13 +52,14 @@ function choicesLost(from, to) {
 /** Apply the changes, bring every choice into range, and draw. */
 function update(changes = {}) {
   const lost = state && changes.head ? choicesLost(state.head.layer, changes.head.layer) : {};
-  const next = { ...state, ...lost, ...changes },
-    { q1, k1 } = next.head.layer.whole;
+  const next = { ...state, ...lost, ...changes };
+  const { q1, k1 } = next.head.layer.whole;
   next.query = clamp(next.query, 0, q1 - 1);
   next.key &&= clamp(next.key, 0, k1 - 1);
   next.view = moveView(next);
-  if (!changes.view && ("query" in changes || "key" in changes))
+  if (!changes.view && ("query" in changes || "key" in changes)) {
     next.view = followingView(next, changes);
+  }
   state = next;
   draw(state);
 }

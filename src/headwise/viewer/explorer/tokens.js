@@ -59,15 +59,10 @@ class TokenPanel {
   }
 
   pictures(image) {
-    const {
-      rows,
-      columns,
-      first,
-      pixels: {
-        shape: [height, width],
-      },
-    } = image;
-    const style = `aspect-ratio: ${width} / ${height}; grid-template: repeat(${rows}, 1fr) / repeat(${columns}, 1fr)`;
+    const { rows, columns, first } = image;
+    const [height, width] = image.pixels.shape;
+    const style = `aspect-ratio: ${width} / ${height};
+      grid-template: repeat(${rows}, 1fr) / repeat(${columns}, 1fr)`;
     return [
       element(
         "div",
@@ -102,18 +97,20 @@ class TokenPanel {
       if (index !== null) chooseToken(this.roleFor(event), index);
     });
     on("keydown", (event) => {
-      const role = this.roleFor(event),
-        next = stepAmong(this.elements, focusOf(state)[role], event.key);
+      const role = this.roleFor(event);
+      const next = stepAmong(this.elements, focusOf(state)[role], event.key);
       if (next === null) return;
       event.preventDefault();
       chooseToken(role, next);
     });
-    on("pointermove", (event) => {
+    const point = (event) => {
       const index = event.pointerType === "touch" ? null : this.indexAt(event);
       update({
         pointer: index === null ? null : { ...pointOf(event), over: { panel: this, index } },
       });
-    });
+    };
+    on("pointermove", point);
+    on("pointerover", point); // the text may scroll under a resting pointer
     on("pointerleave", () => update({ pointer: null }));
   }
 
@@ -160,8 +157,8 @@ class TokenPanel {
   shade = memo((row, _theme) => {
     const weights = new Map(); // of each element, so a character has the sum of its pieces
     this.elements.forEach((token, index) => {
-      const weight = row?.values[index] ?? 0,
-        before = weights.get(token) ?? HIDDEN;
+      const weight = row?.values[index] ?? 0;
+      const before = weights.get(token) ?? HIDDEN;
       weights.set(token, before === HIDDEN ? weight : before + Math.max(weight, 0));
     });
     const peak = largest([...weights.values()]);
@@ -184,7 +181,7 @@ class TokenPanel {
 }
 
 function wordStyle(weight, peak) {
-  const shade = Math.round(SHADES * strength(weight, peak)),
-    colour = sequential(shade / SHADES);
+  const shade = Math.round(SHADES * strength(weight, peak));
+  const colour = sequential(shade / SHADES);
   return shade ? `background: ${cssColour(colour)}; color: ${inkOn(colour)}` : "";
 }

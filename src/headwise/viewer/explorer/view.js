@@ -9,11 +9,9 @@ const FEWEST_POOLED_CELLS = 4;
  * role, and returns what it changes.
  */
 function moveView(state, move = () => ({})) {
-  const {
-      head: { layer },
-      view,
-    } = state,
-    [, rows, columns] = layer.max.shape;
+  const { layer } = state.head;
+  const { view } = state;
+  const [, rows, columns] = layer.max.shape;
   const span = (role, from, to, n, savedCells) => {
     const axis = new Axis(0, n, isLive(state) ? n : savedCells);
     const [first, end] = [axis.cellOf(from), axis.cellOf(to - 1) + 1];

@@ -59,8 +59,9 @@ class WeightMap {
     const { queries, keys, view } = this;
     const [firstColumn, lastColumn] = [keys.cellOf(view.k0), keys.cellOf(view.k1 - 1)];
     for (let row = queries.cellOf(view.q0); row <= queries.cellOf(view.q1 - 1); row++) {
-      for (let column = firstColumn; column <= lastColumn; column++)
+      for (let column = firstColumn; column <= lastColumn; column++) {
         visit(this.cell(row, column), row, column);
+      }
     }
   }
 }
@@ -75,11 +76,11 @@ function isPooled(layer) {
 
 /** `length` values of a packed array, from the `index`th such stretch. */
 function decode({ values: packed }, index, length) {
-  const largest = 2 ** (8 * packed.BYTES_PER_ELEMENT) - 1,
-    values = new Float32Array(length);
+  const largest = 2 ** (8 * packed.BYTES_PER_ELEMENT) - 1;
+  const values = new Float32Array(length);
   for (let i = 0; i < length; i++) {
-    const code = packed[index * length + i],
-      root = (code - 1) / (largest - 2);
+    const code = packed[index * length + i];
+    const root = (code - 1) / (largest - 2);
     values[i] = code === 0 ? HIDDEN : code === largest ? NaN : root * root;
   }
   return values;
@@ -87,29 +88,30 @@ function decode({ values: packed }, index, length) {
 
 /** `pooling` is "max" or "sum". */
 function savedMap({ layer, number }, pooling = "max", view = layer.whole) {
-  const packed = layer[pooling] ?? layer.max,
-    [, rows, columns] = packed.shape;
+  const packed = layer[pooling] ?? layer.max;
+  const [, rows, columns] = packed.shape;
   const values = decode(packed, number, rows * columns);
   return new WeightMap(layer.whole, [rows, columns], values, savedPrecision(layer), view);
 }
 
 /** Of a pooled layer, the page holds each query's strongest keys: a Map from key to weight. */
 function strongestSaved({ layer: { top, whole }, number }, query) {
-  const kept = new Map(),
-    slots = top?.keys.shape[2] ?? 0,
-    first = (number * whole.q1 + query) * slots;
+  const kept = new Map();
+  const slots = top?.keys.shape[2] ?? 0;
+  const first = (number * whole.q1 + query) * slots;
   for (let at = first; at < first + slots; at++) {
-    if (top.keys.values[at])
+    if (top.keys.values[at]) {
       kept.set(top.keys.values[at] - 1, top.weights.values[at] / data.topSteps);
+    }
   }
   return kept;
 }
 
 /** One weight as {value, precision}. */
 function savedWeight(head, query, key) {
-  const { layer, number } = head,
-    { q1, k1 } = layer.whole,
-    [, rows, columns] = layer.max.shape;
+  const { layer, number } = head;
+  const { q1, k1 } = layer.whole;
+  const [, rows, columns] = layer.max.shape;
   const row = number * rows + new Axis(0, q1, rows).cellOf(query);
   const [value] = decode(layer.max, row * columns + new Axis(0, k1, columns).cellOf(key), 1);
   if (!isPooled(layer) || !(value >= 0)) return { value, precision: savedPrecision(layer) };
@@ -142,8 +144,8 @@ class WeightRow {
 }
 
 function savedRow(head, query) {
-  const { layer, number } = head,
-    { q1, k1 } = layer.whole;
+  const { layer, number } = head;
+  const { q1, k1 } = layer.whole;
   if (!isPooled(layer)) {
     return new WeightRow(
       head,
@@ -152,8 +154,8 @@ function savedRow(head, query) {
       savedPrecision(layer),
     );
   }
-  const kept = strongestSaved(head, query),
-    values = new Float32Array(k1);
+  const kept = strongestSaved(head, query);
+  const values = new Float32Array(k1);
   for (const [key, weight] of kept) values[key] = weight;
   return new WeightRow(head, query, values, "coarse", [...kept.keys()]);
 }
