@@ -19,6 +19,7 @@ import headwise
 from headwise.cli import app
 from headwise.tutorial.grader import instances
 from headwise.tutorial.grader.exercises import ExerciseSizes, Task
+from headwise.tutorial.grader.mistakes import MISTAKES
 from headwise.tutorial.grader.variants import Reading, compute
 
 
@@ -87,6 +88,20 @@ def test_a_mask_of_an_unknown_kind_is_not_called_ignored():
     assert headwise.check(masked_by(lambda s, m: s - 2 * (m == 1))).verdict == "unjudged"
 
 
+def test_a_mask_whose_meaning_does_not_show_is_not_claimed():
+    def over_heads(q, k, v, mask):
+        return in_numpy.softmax(q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5 + mask * -1e9, 1) @ v
+
+    report = headwise.check(over_heads)
+    assert (report.mistakes, report.conventions["mask"]) == (("softmax_wrong_axis",), None)
+    assert report.conditions == ("it is meant to take a batch",)
+
+
+def test_a_scale_that_the_caller_should_pass_is_no_mistake():
+    report = headwise.check(lambda q, k, v, scale=1.0: in_numpy.softmax(q @ k.T * scale) @ v)
+    assert (report.verdict, report.mistakes) == ("unjudged", ())
+
+
 def test_one_size_for_q_k_and_v_gets_a_note():
     assert "does not take a d_v other than d_k" in text(headwise.check(in_numpy.one_depth))
 
@@ -146,13 +161,40 @@ def test_what_is_not_modelled_is_unjudged(cls):
     json.dumps(report.to_dict(), allow_nan=False)
 
 
+@pytest.mark.parametrize(
+    ("split", "merge", "mistakes"),
+    [
+        ((0, 3, 1, 2), (0, 2, 3, 1), ()),  # the columns of its own matrices may be in any order
+        ((0, 3, 1, 2), (0, 2, 1, 3), ("heads_interleaved",)),
+    ],
+)
+def test_a_module_may_interleave_its_heads_throughout(split, merge, mistakes):
+    class Interleaved(torch_modules.FourLinears):
+        def forward(self, x):
+            parts = (
+                w(x).unflatten(-1, (-1, 2)).permute(split) for w in (self.W_q, self.W_k, self.W_v)
+            )
+            return self.W_o(torch_functions.zero_is_hidden(*parts)[0].permute(merge).flatten(2))
+
+    report = headwise.check(Interleaved(12, 2))
+    assert (report.ok, report.mistakes) == (not mistakes, mistakes)
+
+
+def test_a_module_must_have_the_heads_that_it_declares():
+    class Unsplit(torch_modules.FourLinears):
+        def split(self, x):
+            return x[:, None]
+
+    assert headwise.check(Unsplit(12, 2)).mistakes == ("heads_not_split",)
+
+
 def test_matrices_are_found_by_what_they_do():
     class Misnamed(torch_modules.FourLinears):
         def forward(self, x):
             q, k, v = (self.split(w(x)) for w in (self.W_o, self.W_v, self.W_q))
             return self.W_k(torch_functions.zero_is_hidden(q, k, v)[0].transpose(1, 2).flatten(2))
 
-    said = "W_q is W_o.weight, W_k is W_v.weight, W_v is W_q.weight, and W_o is W_k.weight."
+    said = "W_q is W_o.weight; W_k is W_v.weight; W_v is W_q.weight; W_o is W_k.weight."
     assert said in text(headwise.check(Misnamed(12, 2)))
 
 
@@ -190,6 +232,13 @@ def test_the_module_and_the_random_states_stay_as_they_were():
     np.testing.assert_equal(state(), before)
 
 
+def test_attention_weights_kept_from_a_call_are_not_taken_for_matrices():
+    module = torch_functions.DotProduct(0.5)
+    module(*torch.randn(3, 2, 4, 6, generator=torch.Generator().manual_seed(0)))
+    report = headwise.check(module)
+    assert (report.verdict, report.kind) == ("right", "attention")
+
+
 def test_a_class_that_cannot_be_built_asks_for_an_instance():
     report = headwise.check(torch_functions.WithTemperature)
     assert report.verdict == "unjudged"
@@ -200,6 +249,11 @@ def test_a_class_that_cannot_be_built_asks_for_an_instance():
 def test_a_huge_module_is_not_copied(monkeypatch):
     monkeypatch.setattr(instances, "MAX_WEIGHTS", 100)
     assert "check takes up to 100" in text(headwise.check(torch_modules.FourLinears(12, 2)))
+
+
+def test_the_page_lists_every_mistake():
+    page = (Path(__file__).parents[2] / "docs" / "check.md").read_text("utf-8")
+    assert [name for name in MISTAKES if f"`{name}`" not in page] == []
 
 
 def test_refuses_an_unknown_convention():

@@ -262,3 +262,15 @@ class SingleHeadNamedOddly(nn.Module):
         if mask is not None:
             sims = sims.masked_fill(mask=mask, value=-1e9)
         return F.softmax(sims, dim=self.col_dim) @ v
+
+
+@style(("total = total * shrink +", "total = total +", None))
+def block_by_block(q, k, v, block_size=32):
+    top, total, out = np.full((len(q), 1), -np.inf), 0, 0
+    for start in range(0, len(k), block_size):
+        s = q @ k[start : start + block_size].T / math.sqrt(q.shape[1])
+        new_top = np.maximum(top, s.max(1, keepdims=True))
+        exps, shrink = np.exp(s - new_top), np.exp(top - new_top)
+        total = total * shrink + exps.sum(1, keepdims=True)
+        top, out = new_top, out * shrink + exps @ v[start : start + block_size]
+    return out / total

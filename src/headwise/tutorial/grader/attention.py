@@ -18,8 +18,8 @@ from headwise.tutorial.grader.conventions import (
     mask_forms,
     spelled,
 )
-from headwise.tutorial.grader.exercises import ExerciseSizes, Weights
-from headwise.tutorial.grader.parameters import Caller, is_flag
+from headwise.tutorial.grader.exercises import LONG, ExerciseSizes, Weights
+from headwise.tutorial.grader.parameters import Caller, is_flag, is_scale
 from headwise.tutorial.grader.report import Report, Verdict, example_of
 from headwise.tutorial.grader.search import Finding, Search, Trial
 from headwise.tutorial.grader.variants import BOTH_INTERLEAVED
@@ -151,23 +151,35 @@ class _Judge:
         large = search.first_trial(convention, large=True)
         if self._overflows(finding, large):
             mistakes.append("softmax_overflow")
+        if any("softmax" in variant.stages for variant in variants):
+            # Along another axis a mask may empty a whole row, and NaN fits any convention.
+            mask_known &= all(
+                t.attempt.got is None or np.isfinite(t.attempt.got).all() for t in trials
+            )
         shown = convention if mask_known else convention._replace(mask=None)
 
+        knobs = [p.name for p in self.caller.learner.parameters if is_scale(p)]
+        if knobs and any("scale" in name for name in mistakes):
+            notes.append(f"Its scale is not 1/sqrt(d_k), but {knobs[0]} was left at its default.")
+            return self._report("unjudged", right, shown, notes, trials[0])
         if mistakes:
             if own and "heads_interleaved" in mistakes:
                 notes.append("Training from scratch makes up for this; loaded weights do not.")
             ran = [trial for trial in trials if trial.attempt.got is not None]
-            failed = next((t for t in (*ran, large) if not search.fits(right, t)), ran[0])
-            report = self._report("wrong", right, shown, notes, failed, mistakes)
-            if variants and "b" in convention.layout and search.find(self.unbatched, 0):
+            wrong = next((t for t in (*ran, large) if not search.fits(right, t)), ran[0])
+            report = self._report("wrong", right, shown, notes, wrong, mistakes)
+            alone = search.find(self.unbatched, 0) if variants else None
+            if alone and not alone.variants:
                 note = "It is right without a batch. For both, count axes from the end, as -1."
                 conditions = *report.conditions, "it is meant to take a batch"
                 return replace(report, notes=(*report.notes, note), conditions=conditions)
             return report
-        if not search.fits(finding, large):
-            notes.append("It matches the reference for ordinary scores, but not for large ones.")
-            return self._report("unjudged", right, shown, notes, large)
-        notes += self._limits(finding, trials)
+        extremes = [large, *search.long_trials(convention)]
+        if failed := next((trial for trial in extremes if not search.fits(finding, trial)), None):
+            what = "large scores" if failed is large else f"{LONG} tokens"
+            notes.append(f"It matches the reference on small inputs, but not with {what}.")
+            return self._report("unjudged", right, shown, notes, failed)
+        notes += self._limits(finding, trials + extremes)
         return self._report("right", right, shown, notes)
 
     def _limits(self, finding: Finding, trials: list[Trial]) -> Iterator[str]:
@@ -179,7 +191,7 @@ class _Judge:
         for limit in dict.fromkeys(trial.limit for trial in trials if trial.attempt.got is None):
             if reading.causal == "never" or "keys" not in limit:
                 yield f"It does not take {limit}, which attention in general allows."
-        yield f"It matches the reference on {len(ran) + 1} inputs, large scores too."
+        yield f"It matches the reference on {len(ran)} inputs, large scores too."
         yield from convention.alternatives(self.fixed)
         if convention.layout == "bnd" and not self.caller.task.merged:
             yield f"If it was to take {spelled('bhnd')}, {how_to_fix('layout', 'bhnd')}."
@@ -198,7 +210,7 @@ class _Judge:
         def progress(finding: Finding) -> tuple[Any, ...]:
             trials = [trial for trial in search.trials(finding.convention) if not trial.limit]
             expected = search.expected(finding, trials[0].exercise)
-            shaped = np.shape(trials[0].attempt.got) == np.shape(expected)
+            shaped = trials[0].attempt.shape == getattr(expected, "shape", None)
             ran = trials[-1].attempt.got is not None
             right = sum(search.fits(finding, trial) for trial in trials)
             return right, shaped, ran, trials[-1].attempt.lines
@@ -215,12 +227,15 @@ class _Judge:
         elif failed.exercise is not search.first_trial(best.convention).exercise:
             notes.append(f"It is right, except with {failed.limit or 'a mask'}.")
         verdict: Verdict = "wrong" if wrong else "unjudged"
-        return self._report(verdict, best, best.convention, notes, failed)
+        shown = best.convention._replace(mask=None) if wrong else best.convention
+        return self._report(verdict, best, shown, notes, failed)
 
     def _smallest(self, right: Finding, failed: Trial) -> Trial:
         def symptom(trial: Trial) -> object:
             got, expected = trial.attempt.got, self.search.expected(right, trial.exercise)
-            return got is not None and (np.shape(expected) == got.shape, np.isfinite(got).all())
+            if got is None or expected is None:
+                return None
+            return expected.shape == got.shape, np.isfinite(got).all()
 
         task = self.caller.task
         if failed.attempt.got is None or (task.merged and not task.matrices):

@@ -75,9 +75,9 @@ FLAG = MaskForm("flag")
 def mask_forms(layout: str, fixed: str | None) -> Iterator[MaskForm]:
     """The usual ones first. "padding" fixes only the shape, and the others only the meaning."""
     batched = "b" in layout
-    shapes = ("qk", "bqk", "b1qk", "bk", "b1k", "b11k") if batched else ("qk", "k")
+    shapes = ["qk", "bqk", "b1qk", "bk", "b1k", "b11k"] if batched else ["qk", "k"]
     if layout.endswith("dn"):  # with a column for each token, scores may have one for each query
-        shapes = (*shapes, "kq")
+        shapes.append("kq")
     for axes in shapes:
         # torch refuses `1 - mask` for booleans, and `~mask` for floats.
         ways = [*product((bool, float), ("visible", "hidden")), (float, "additive")]

@@ -9,6 +9,7 @@ import numpy as np
 
 TOLERANCE = 1e-4  # of the largest right value, which leaves room for float32
 LARGE = 32  # gives scores whose exp overflows in float64 too, but that a mask of -1e4 still hides
+LONG = 130  # tokens
 
 # "shared" is random, and the same for every batch entry.
 MaskKind = Literal["none", "all", "shared", "random", "causal", "padding"]
@@ -111,6 +112,7 @@ def _mask(kind: MaskKind, sizes: ExerciseSizes, rng: np.random.Generator) -> np.
     batch, _, n_q, n_k, *_ = sizes
     if kind == "none":
         return None
+    mask: np.ndarray
     if kind == "all":
         mask = np.ones(n_k, bool)
     elif kind == "causal":

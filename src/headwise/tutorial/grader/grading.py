@@ -77,17 +77,23 @@ def _check_class(cls: type, kind: str | None, library: str | None, fixed: Fixed)
         instance = cls(**arguments)
     except (Exception, SystemExit) as error:
         advice = (
-            f"Pass an instance: check({cls.__name__}(...)). For the command, put "
-            f"layer = {cls.__name__}(...) in the file, and name FILE.py:layer."
+            f"It could not be built. If it needs other arguments, pass an instance: "
+            f"check({cls.__name__}(...)). For the command, assign one to a name in the file."
         )
-        reason = describe(error) if arguments or not isinstance(error, AttributeError) else error
-        return _not_called(cls.__name__, library, f"It could not be built: {reason}", advice)
+        unknown = isinstance(error, instances.UnknownSetting)
+        problem = f"{error}." if unknown else f"It raised {describe(error)}"
+        return _not_called(cls.__name__, library, problem, *_built(cls, arguments), advice)
     report = _check_instance(instance, kind, library, fixed, sizes_among(sizes))
-    given = (
-        f"{name}={repr(x) if type(x) in (int, float, bool, str) else '...'}"
+    return replace(report, notes=(*_built(cls, arguments), *report.notes))
+
+
+def _built(cls: type, arguments: dict[str, Any]) -> list[str]:
+    shown = {
+        name: "..." if isinstance(x, instances.Settings) else repr(x)
         for name, x in arguments.items()
-    )
-    return replace(report, notes=(f"Built as {cls.__name__}({', '.join(given)}).", *report.notes))
+    }
+    given = ", ".join(f"{name}={x}" for name, x in shown.items())
+    return [f"Called as {cls.__name__}({given})."] * bool(arguments)
 
 
 def _not_called(name: str, library: str | None, problem: str, *notes: str) -> Report:
@@ -101,19 +107,30 @@ def _check_instance(
     if inspect.ismethod(fn) and fn.__name__ in ("forward", "__call__"):
         fn = fn.__self__
     owner = fn.__self__ if inspect.ismethod(fn) else fn
-    if instances.is_module(owner) or (not inspect.isroutine(owner) and _has_weights(owner)):
-        try:
-            twin = instances.copy_of(owner)
-        except Exception as error:
-            problem = f"It could not be copied: {describe(error)}"
-            return _not_called(type(owner).__name__, library, problem)
-        if owner is fn and kind not in ("split", "merge") and _has_weights(twin):
-            on_tensors = any(map(is_tensor, instances.weights_in(twin).values()))
-            learner = Learner(twin, library or ("torch" if on_tensors else "numpy"))
-            declared = sizes_among(vars(twin)) | sizes
-            return _located(modules.grade(learner, twin, fixed, declared), learner)
-        fn = twin if owner is fn else getattr(twin, fn.__name__)
+    if inspect.isroutine(owner) or not (instances.is_module(owner) or _has_weights(owner)):
+        return _check_function(fn, kind, library, fixed, sizes)
+    name = type(owner).__name__
+    try:
+        twin = instances.copy_of(owner)
+    except Exception as error:
+        return _not_called(name, library, f"It could not be copied: {describe(error)}")
+    if owner is not fn:
+        return _check_function(getattr(twin, fn.__name__), kind, library, fixed, sizes)
+    if kind not in ("split", "merge") and _has_weights(twin):
+        on_tensors = any(map(is_tensor, instances.weights_in(twin).values()))
+        learner = Learner(twin, library or ("torch" if on_tensors else "numpy"))
+        report = modules.grade(learner, twin, fixed, sizes_among(vars(twin)) | sizes)
+        if report is not None:
+            return _located(report, learner)
+    if not kind and len(Learner(twin).required) == 1:
+        problem = "It holds no matrices. Make its layers in __init__, and keep them on self."
+        return _not_called(name, library, problem)
+    return _check_function(twin, kind, library, fixed, sizes)
 
+
+def _check_function(
+    fn: Any, kind: str | None, library: str | None, fixed: Fixed, sizes: dict[str, int]
+) -> Report:
     learner = Learner(fn, library or "numpy")
     declared = sizes_among(learner.surroundings()) | sizes
     if isinstance(fn, partial):
@@ -121,7 +138,7 @@ def _check_instance(
     learners = [learner]
     if library is None and sys.modules.get("torch"):
         learners.insert(not learner.mentions_torch(), Learner(fn, "torch"))
-    kinds, reports = [kind] if kind else _kinds_of(learner), []
+    kinds, reports = [kind] if kind else _kinds_of(learner, declared), []
     for learner in learners:
         reports += [_grade(learner, kind, fixed, declared) for kind in kinds]
         if any(_progress(report := max(reports, key=_progress))):
@@ -156,7 +173,7 @@ def _located(report: Report, learner: Learner) -> Report:
     return replace(report, notes=(*report.notes, f"It ran without an error {learner.definition()}"))
 
 
-def _kinds_of(learner: Learner) -> list[str]:
+def _kinds_of(learner: Learner, declared: dict[str, int]) -> list[str]:
     """What its signature and its name allow. Of a split and a merge, the results decide."""
     name, roles = learner.name.lower(), [role_of(p.name) for p in learner.required]
     required = sum(role not in ("d_k", "d_v", "d_model", "dropout", "training") for role in roles)
@@ -173,7 +190,7 @@ def _kinds_of(learner: Learner) -> list[str]:
         return ["attention"]
     if required in (6, 7) or (required == 5 and len(learner.positional) > 5):
         return ["layer"]
-    if "n_heads" in roles:
+    if "n_heads" in roles or "n_heads" in declared:
         return ["split", "merge"]
     raise _unknown_kind(learner)
 

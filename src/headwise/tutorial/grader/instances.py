@@ -70,7 +70,7 @@ def is_lazy(x: Any) -> bool:
 
 
 def copy_of(owner: Any) -> Any:
-    """A module's copy is in eval mode, on the CPU, in float32 and without gradients."""
+    """A module's copy is in eval mode, on the CPU and in float32."""
     arrays = [x for _, x in arrays_in(owner) if not is_lazy(x)]
     if (count := sum(np.prod(x.shape, dtype=int) for x in arrays)) > MAX_WEIGHTS:
         raise ValueError(f"it holds {count:,} numbers, and check takes up to {MAX_WEIGHTS:,}")
@@ -79,9 +79,11 @@ def copy_of(owner: Any) -> Any:
     twin = copy.deepcopy(owner, kept)
     if is_module(twin):
         twin.cpu().float().eval()
-        for parameter in twin.parameters():
-            parameter.requires_grad = False
     return twin
+
+
+class UnknownSetting(AttributeError):
+    """An AttributeError, so that getattr(config, name, default) takes its default."""
 
 
 class Settings:
@@ -104,7 +106,7 @@ class Settings:
     def __getattr__(self, name: str) -> Any:
         role = None if name.startswith("_") else _role(name)
         if role is None or role not in self._values:
-            raise AttributeError(f"check has no value for {name}")
+            raise UnknownSetting(f"check has no value for {name}")
         self._asked[role] = self._values[role]
         return self._values[role]
 

@@ -30,6 +30,10 @@ class Attempt(NamedTuple):
     error: type[BaseException] | None = None
     lines: tuple[int, ...] = ()  # where it raised, which tells how far it came
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return () if self.got is None else self.got.shape
+
 
 @contextmanager
 def contained() -> Iterator[None]:

@@ -69,6 +69,10 @@ MISTAKES = {
         "The values are added up without their weights, as when an einsum's letters do not match.",
         "Give the weights' last axis and the values' tokens one letter: 'qk,kd->qd'.",
     ),
+    "attention_transposed": (
+        "The attention weights are transposed before they multiply V.",
+        "Multiply them as they are, with a row for each query: weights @ v.",
+    ),
     "wrong_input": (
         "The keys or the values are computed from another argument than their own.",
         "Compute Q from the queries, K from the keys and V from the values.",

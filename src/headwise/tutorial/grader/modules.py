@@ -20,8 +20,8 @@ _MOST_TOKENS = 64  # for code that takes only the length that it was built for
 _MOST_WIDTHS = 6
 
 
-def grade(learner: Learner, owner: Any, fixed: Fixed, declared: dict[str, int]) -> Report:
-    """`owner` is a copy, whose weights are overwritten."""
+def grade(learner: Learner, owner: Any, fixed: Fixed, declared: dict[str, int]) -> Report | None:
+    """`owner` is a copy, whose weights are overwritten. None if it turns out to have none."""
 
     def failed(attempt: Attempt, *mistakes: str) -> Report:
         notes = (f"Tried in {learner.library}.",)
@@ -47,7 +47,10 @@ def grade(learner: Learner, owner: Any, fixed: Fixed, declared: dict[str, int]) 
         changing = attempt._replace(failure="Two calls with one input give different results.")
         return failed(changing, *["random_in_eval"] * (_random_state(owner) != state))
     # What a call replaces is a result that it keeps.
-    weights = {name: x for name, x in weights_in(owner).items() if before.get(name) is x}
+    after = weights_in(owner)
+    weights: dict[str, Any] = {name: x for name, x in before.items() if x is after.get(name)}
+    if not weights:
+        return None
     views = {name: x.detach().numpy() if is_tensor(x) else x for name, x in weights.items()}
     try:
         candidates = Wiring(views, exercise, call).candidates(declared.get("n_heads"))

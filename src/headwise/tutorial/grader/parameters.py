@@ -167,3 +167,8 @@ def is_flag(p: Parameter) -> bool:
     """Whether a mask parameter is a switch, such as `causal=False`."""
     switch = isinstance(p.default, bool) or p.annotation in (bool, "bool")
     return switch or p.name.endswith("causal")
+
+
+def is_scale(p: Parameter) -> bool:
+    """Whether the caller is meant to pass the scale, as with `scale=1.0`."""
+    return type(p.default) in (int, float) and p.name.startswith(("scal", "temp"))

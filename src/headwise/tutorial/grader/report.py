@@ -15,9 +15,9 @@ from headwise.viewer.text import plain_numbers, printable
 Verdict = Literal["right", "wrong", "unjudged"]
 _MOST_SHOWN = 100  # numbers in an array; past that, only its shape is shown
 _UNMODELLED = (
-    "Its numbers match neither attention nor a known mistake. It may be wrong, or it may do "
-    "something that check does not model, such as RoPE, a position bias, normalisation, a residual "
-    "connection or dropout. If so, take that out and check again."
+    "Its numbers are not those of plain attention. It may be wrong, or it may do something that "
+    "check does not model, such as RoPE, a position bias, normalisation, a residual connection or "
+    "a window. If so, take that out and check again."
 )
 
 
@@ -140,8 +140,10 @@ def screen_of(report: Report, width: int = 80) -> Screen:
     screen.gap()
     arrays = {**inputs, "expected": expected, "got": got}
     compared = got is not None and expected.size > 0
-    if compared:
-        screen.say(_UNMODELLED if report.verdict == "unjudged" else "No known mistake gives it.")
+    if report.verdict == "wrong":
+        screen.say("No known mistake gives its results.")
+    elif compared and report.kind not in ("split", "merge"):
+        screen.say(_UNMODELLED)
     if compared and all(np.size(array) <= _MOST_SHOWN for array in arrays.values()):
         screen.heading("The smallest failing input found:")
         for name, array in arrays.items():

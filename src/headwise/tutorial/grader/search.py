@@ -13,6 +13,7 @@ import numpy as np
 from headwise.tutorial.grader import variants as known
 from headwise.tutorial.grader.conventions import FLAG, Convention, MaskForm
 from headwise.tutorial.grader.exercises import (
+    LONG,
     TOLERANCE,
     Exercise,
     ExerciseSizes,
@@ -83,6 +84,8 @@ class Search:
             causal = causal[self._named_causal : 2]
         elif convention.mask == FLAG:
             causal = causal[:1]
+        elif self.mask and self.mask.default is Parameter.empty:
+            causal = causal[:2]
         own: Sequence[Weights | None] = self._own_weights or [None]
         return (Reading(*pair) for pair in product(causal, own))
 
@@ -96,6 +99,15 @@ class Search:
         needs_mask = convention.mask and self.mask and self.mask.default is Parameter.empty
         sizes = convention.sizes(self.sizes, self.caller.task.merged)
         return self.trial(convention, self._exercise(sizes, "all" if needs_mask else "none", large))
+
+    def long_trials(self, convention: Convention) -> Iterator[Trial]:
+        """Those that it takes, of more tokens than a window or a block usually has."""
+        trials = self.trials(convention)
+        sizes = trials[0].exercise.sizes._replace(batch=1, n_q=LONG, n_k=LONG)
+        for kind in dict.fromkeys(trials[i].exercise.mask_kind for i in (0, -1)):
+            trial = self.trial(convention, self._exercise(sizes, kind, False))
+            if len(trial.attempt.shape) == len(convention.layout):  # squeeze() may drop the batch
+                yield trial
 
     def expected(self, finding: Finding, exercise: Exercise) -> np.ndarray | None:
         computed = self._computed(exercise, finding.reading, finding.variants)

@@ -83,10 +83,14 @@ def compute(
         if reading.causal == "always" or (reading.causal != "never" and mask is None):
             lower = stage["causal"](np.tri(*scores.shape[-2:], dtype=bool))
             mask = np.broadcast_to(lower, scores.shape) & (True if mask is None else mask)
+        nonempty: Any
         if mask is None:
             nonempty, weights = np.ones((1, 1), bool), stage["softmax"](scores)
         else:
-            nonempty, weights = mask.any(-1).all(1), stage["weigh"](scores, mask, stage["softmax"])
+            nonempty, weights = (
+                np.all(mask.any(-1), 1),
+                stage["weigh"](scores, mask, stage["softmax"]),
+            )
         z = stage["mix"](weights, v)
         if not w:
             return z[..., columns], nonempty
@@ -137,6 +141,7 @@ def _score_mistakes() -> Iterator[Variant]:
     yield Variant(
         "scale_after_softmax", scale=lambda k, v, x: 1, mix=lambda w, v: w @ v / v.shape[-1] ** 0.5
     )
+    yield Variant("attention_transposed", mix=lambda w, v: w.swapaxes(-1, -2) @ v)
     yield Variant("keys_reshaped", transpose=lambda k: k.reshape(k.swapaxes(-1, -2).shape))
     yield Variant("keys_values_swapped", order=lambda q, k, v: (q, v, k))
     yield Variant("queries_keys_swapped", order=lambda q, k, v: (k, q, v))
@@ -256,6 +261,6 @@ OWN_MASK_IGNORED = Variant("mask_ignored", causal=np.ones_like)
 OWN_MASK = [
     Variant("mask_inverted", causal=np.logical_not),
     Variant("mask_inverted", causal=np.transpose),
-    Variant("mask_off_by_one", causal=lambda lower: np.tri(*lower.shape, 1, dtype=bool)),
-    Variant("mask_off_by_one", causal=lambda lower: np.tri(*lower.shape, -1, dtype=bool)),
+    Variant("mask_off_by_one", causal=lambda lower: np.tril(np.ones_like(lower), 1)),
+    Variant("mask_off_by_one", causal=partial(np.tril, k=-1)),
 ]

@@ -219,13 +219,17 @@ class Wiring:
             columns = columns - matrix.columns
 
     def _notes(self, columns: _Columns, heads: int, d_k: int, group: int) -> Iterator[str]:
-        places = []
+        places: dict[str, list[str]] = {}
         for label, part in zip(("W_q", "W_k", "W_v"), columns, strict=True):
             matrices = [matrix for matrix, _ in self._pieces(part)]
             whole = sum(matrix.columns for matrix in matrices) == len(part)
-            places.append(f"{label} is {'' if whole else 'in '}{_listed(matrices)}")
+            places.setdefault(("" if whole else "in ") + _listed(matrices), []).append(label)
+        found = [
+            f"{', '.join(labels)} {'are' if labels[1:] else 'is'} {place}"
+            for place, labels in places.items()
+        ]
         output = f"W_o is {_listed(self.outputs)}" if self.outputs else "it applies no W_o"
-        yield f"{', '.join(places)}, and {output}."
+        yield f"{'; '.join(found)}; {output}."
         shared = f", which share the keys and values of {heads // group}" * (group > 1)
         yield f"It has {heads} head{'s' * (heads > 1)} of size {d_k}{shared}."
         if d_k == 1:
