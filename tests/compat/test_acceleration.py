@@ -1,7 +1,10 @@
 """What `accelerate` converts, what it refuses, and undoing it."""
 
+import copy
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,6 +53,36 @@ def test_accelerated_restores_the_model_even_after_an_error(already):
         assert isinstance(model["pool"], headwise.compat.MultiheadAttention)
         raise ZeroDivisionError
     assert state(model) == before
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_restore_undoes_every_kind_of_conversion(clone):
+    model = mixed()
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model.update({"eager": tiny("llama"), "adapted": tiny("mpnet")})
+    model.update({"nesting": nn.TransformerEncoder(layer, 1)})
+    model["drop-in"] = headwise.compat.MultiheadAttention(8, 2)
+    before, names = state(model), [set(vars(module)) for module in model.modules()]
+    expected = model["text"](**text())[0]
+    model = headwise.restore(clone(headwise.accelerate(headwise.accelerate(model))))
+    assert state(model) == before
+    assert [set(vars(module)) for module in model.modules()] == names
+    assert model["nesting"].use_nested_tensor
+    assert torch.equal(model["text"](**text())[0], expected)
+
+
+def test_a_model_that_was_loaded_with_the_backend_is_restored_to_its_default():
+    assert headwise.restore(tiny("llama", "headwise")).config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("name", ["accelerated", "accelerated-subclass"])
+def test_restore_takes_the_first_releases_pickles(name):
+    path = Path(__file__).parent.parent / "compatibility" / "format1" / f"{name}.pickle"
+    model = headwise.restore(pickle.loads(path.read_bytes()))
+    assert b"headwise" not in pickle.dumps(model)
 
 
 def test_a_shared_module_is_listed_once():
