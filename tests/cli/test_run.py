@@ -84,6 +84,6 @@ def test_spawned_workers_are_reached_and_reported(tmp_path):
     assert ["flash_attn_func", "1x3x2x8", "3", "float32", "causal", "2"] in rows
 
 
-def test_flash_attn_can_be_turned_off(tmp_path):
+def test_flash_attn_can_be_turned_off_and_the_exit_is_quiet(tmp_path):
     done = start([*RUN, "--no-flash-attn", "-c", "import flash_attn"], tmp_path)
     assert done.stderr.endswith("ModuleNotFoundError: No module named 'flash_attn'\n")

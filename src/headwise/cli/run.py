@@ -25,8 +25,8 @@ def run(
     arguments: Annotated[
         list[str],
         typer.Argument(
-            metavar="SCRIPT [ARGS]...",
-            help="What you would give to python: a script, or -m and a module.",
+            metavar="SCRIPT",
+            help="What you would give to python: a script or -m MODULE, and its arguments.",
             show_default=False,
         ),
     ],

@@ -5,30 +5,29 @@ It has no distribution metadata, so transformers and diffusers go on taking flas
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial, wraps
 from importlib import import_module, util
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from headwise.compat.import_hooks import finding
+from headwise.compat.import_hooks import add_finder
 
 _PACKAGES = "flash_attn", "flash_attn.layers"
 _MODULES = "flash_attn.bert_padding", "flash_attn.flash_attn_interface", "flash_attn.layers.rotary"
 
 
-@contextmanager
-def importable() -> Iterator[None]:
+def provide(undo: ExitStack) -> None:
     finder = _Finder()
-    try:
-        with finding(finder, first=False):  # so a real flash-attn is found before it
-            yield
-    finally:
-        for name in *_PACKAGES, *_MODULES:
-            if finder.provides(name):
-                del sys.modules[name]
+
+    def unload() -> None:
+        for name in filter(finder.provides, (*_PACKAGES, *_MODULES)):
+            del sys.modules[name]
+
+    add_finder(undo, finder, first=False)  # so a real flash-attn is found before it
+    undo.callback(unload)
 
 
 class _Finder:

@@ -1,32 +1,27 @@
 """Acting on a module once the program imports it, so that we import nothing that it would not."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 
-@contextmanager
-def finding(finder: Any, *, first: bool) -> Iterator[None]:
+def add_finder(undo: ExitStack, finder: Any, *, first: bool) -> None:
+    def remove() -> None:
+        sys.meta_path[:] = [other for other in sys.meta_path if other is not finder]
+
     sys.meta_path.insert(0 if first else len(sys.meta_path), finder)
-    try:
-        yield
-    finally:
-        if finder in sys.meta_path:
-            sys.meta_path.remove(finder)
+    undo.callback(remove)
 
 
-@contextmanager
-def when_imported(name: str, act: Callable[[ModuleType], Any]) -> Iterator[None]:
-    """Call `act` on the module now if it is loaded, or else when it is, within the block."""
+def when_imported(undo: ExitStack, name: str, act: Callable[[ModuleType], Any]) -> None:
+    """Call `act` on the module now if it is loaded, or else when it is, until `undo` closes."""
     if (module := sys.modules.get(name)) is not None:
         act(module)
-        yield
     else:
-        with finding(_Watcher(name, act), first=True):
-            yield
+        add_finder(undo, _Watcher(name, act), first=True)
 
 
 class _Watcher:
@@ -37,7 +32,7 @@ class _Watcher:
         if name != self.name:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if (spec := finder.find_spec(name, path, target)) is not None:
+            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
                 if spec.loader is not None:
                     spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
                 return spec

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -56,13 +56,13 @@ def unload_ipython_extension(shell: Any) -> None:
 class _Shared:
     """A change to the process, which lasts while any installation holds it."""
 
-    def __init__(self, change: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, change: Callable[[ExitStack], None]) -> None:
         self._change, self._undo = change, ExitStack()
         self._holders: set[Usage] = set()
 
     def hold(self, holder: Usage) -> None:
         if not self._holders:
-            self._undo.enter_context(self._change())
+            self._change(self._undo)
         self._holders.add(holder)
 
     def release(self, holder: Usage) -> None:
@@ -79,9 +79,7 @@ def _remove(counts: Usage) -> None:
         _torch.release(counts)
 
 
-def _patching_torch() -> ExitStack:
-    undo = ExitStack()
-
+def _patch_torch(undo: ExitStack) -> None:
     def patch(torch: ModuleType) -> None:
         try:
             versions.check("torch", "torch")
@@ -90,12 +88,11 @@ def _patching_torch() -> ExitStack:
             return
         from headwise.compat import patches
 
-        undo.enter_context(patches.applied())
+        patches.apply(undo)
 
-    undo.enter_context(when_imported("torch", patch))
-    return undo
+    when_imported(undo, "torch", patch)
 
 
 _lock = threading.RLock()
-_torch, _flash_attn = _Shared(_patching_torch), _Shared(flash_attn_alias.importable)
+_torch, _flash_attn = _Shared(_patch_torch), _Shared(flash_attn_alias.provide)
 _by_shell: dict[Any, Usage] = {}

@@ -6,10 +6,11 @@ identity, so references taken earlier follow, and TorchScript and Dynamo still k
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from types import FunctionType, ModuleType
+from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -24,78 +25,63 @@ _FUNCTIONS = [
 ]
 
 
-@contextmanager
-def applied() -> Iterator[None]:
-    with ExitStack() as undo:
-
-        def divert(name: str, replacement: Callable[..., Any], module: ModuleType) -> None:
-            undo.enter_context(_diverted(getattr(module, name), replacement))
-
-        def observe(ops: ModuleType) -> None:
-            ops.observers.append(takeovers.observe_op)
-            undo.callback(ops.observers.remove, takeovers.observe_op)
-
-        undo.enter_context(_compiling_apart())
-        undo.enter_context(_operators_overridden())
-        for module, name, replacement in _FUNCTIONS:
-            undo.enter_context(when_imported(module, partial(divert, name, replacement)))
-        undo.enter_context(when_imported("headwise.autograd.ops", observe))
-        yield
+def apply(undo: ExitStack) -> None:
+    _separate_compiled_graphs(undo)
+    _override_operators(undo)
+    for module, name, replacement in _FUNCTIONS:
+        when_imported(undo, module, partial(_divert, undo, name, replacement))
+    when_imported(undo, "headwise.autograd.ops", partial(_observe, undo))
 
 
-@contextmanager
-def _operators_overridden() -> Iterator[None]:
+def _override_operators(undo: ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
-    try:
-        # Inference mode skips the first key. Other devices pay nothing.
-        # NestedTensorCPU is left out: removing it would leave torch's table inconsistent.
-        for key in "AutogradCPU", "CPU", "AutogradNestedTensor":
-            library.impl("scaled_dot_product_attention", takeovers.sdpa, key)
-        # The fast paths of both nn.MultiheadAttention and nn.TransformerEncoderLayer call this.
-        name = "aten::_native_multi_head_attention"
-        for key in "CPU", "NestedTensorCPU":
-            kernel = partial(takeovers.native_multihead, torch.library.get_kernel(name, key))
-            with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                library.impl(name, kernel, key, with_keyset=True)
-        yield
-    finally:
-        library._destroy()
+    undo.callback(library._destroy)
+    # Inference mode skips the Autograd keys. Other devices pay nothing.
+    # NestedTensorCPU is left out: removing it would leave torch's table inconsistent.
+    for key in "AutogradCPU", "CPU", "AutogradNestedTensor":
+        library.impl("scaled_dot_product_attention", takeovers.sdpa, key)
+    # The fast paths of both nn.MultiheadAttention and nn.TransformerEncoderLayer call this.
+    name = "aten::_native_multi_head_attention"
+    for key in "CPU", "NestedTensorCPU":
+        kernel = partial(takeovers.native_multihead, torch.library.get_kernel(name, key))
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+            library.impl(name, kernel, key, with_keyset=True)
 
 
-@contextmanager
-def _diverted(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Calls of `function` become `replacement(original, *args, **kwargs)`."""
-    before = function.__code__, function.__defaults__, function.__kwdefaults__
-    original = FunctionType(before[0], function.__globals__, function.__name__, before[1])
-    original.__kwdefaults__, original.__annotations__ = before[2], function.__annotations__
-    function.__kwdefaults__ = {"_replacement": replacement, "_original": original}
-    function.__code__, function.__defaults__ = _diversion.__code__, None
+def _divert(undo: ExitStack, name: str, replacement: Callable[..., Any], module: Any) -> None:
+    """Calls of the module's function become `replacement(original, *args, **kwargs)`."""
+    function = getattr(module, name)
+    original = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
+    _set(undo, function, "__kwdefaults__", {"_replacement": replacement, "_original": original})
+    _set(undo, function, "__code__", _diversion.__code__)
+    _set(undo, function, "__defaults__", None)
     function.__wrapped__ = original  # for its signature and source
-    try:
-        yield
-    finally:
-        function.__code__, function.__defaults__, function.__kwdefaults__ = before
-        del function.__wrapped__
+    undo.callback(delattr, function, "__wrapped__")
 
 
 def _diversion(*args: Any, _replacement: Any, _original: Any, **kwargs: Any) -> Any:
     return _replacement(_original, *args, **kwargs)
 
 
-@contextmanager
-def _compiling_apart() -> Iterator[None]:
-    """A graph that calls SDPA has the same cache key, whichever kernel it was compiled to."""
-    import torch.compiler.config
+def _observe(undo: ExitStack, ops: Any) -> None:
+    ops.observers.append(takeovers.observe_op)
+    undo.callback(ops.observers.remove, takeovers.observe_op)
 
-    config: Any = torch.compiler.config
+
+def _separate_compiled_graphs(undo: ExitStack) -> None:
+    """A graph that calls SDPA has the same cache key, whichever kernel it was compiled to."""
+    config: Any = import_module("torch.compiler.config")
     entry = config._config["cache_key_tag"]  # setting the attribute would reach one thread only
-    before, entry.env_value_force = entry.env_value_force, f"{config.cache_key_tag}+headwise"
+    undo.callback(_forget_compiled)
+    _set(undo, entry, "env_value_force", f"{config.cache_key_tag}+headwise")
     _forget_compiled()
-    try:
-        yield
-    finally:
-        entry.env_value_force = before
-        _forget_compiled()
+
+
+def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def _forget_compiled() -> None:

@@ -59,12 +59,20 @@ def run(call: SdpaCall, attention: Callable[..., Any] = functional.attention) ->
         mask = unexpanded(mask).clone()  # torch keeps a copy, so a program may reuse the mask
     q, k, v = sdpa._match_heads(query, key, value, grouped)
     out = attention(q, k, v, scale=scale, dropout=dropout, **sdpa._as_options(mask, causal))
+    if not saved and out.is_contiguous() and query.is_contiguous():
+        return out
     if not _torch_would_fuse(call):  # its output is then contiguous, and free to be overwritten
         return out.clone(memory_format=torch.contiguous_format) if saved else out.contiguous()
     if out.stride() == query.stride():
         return out
     like_torch = torch.empty_like(query, dtype=out.dtype)  # a `view` may follow
     return out if out.stride() == like_torch.stride() else like_torch.copy_(out)
+
+
+def runs_while_compiling(function: Callable[..., None]) -> Callable[..., None]:
+    """Dynamo calls it, and traces nothing. As `assume_constant_result`, which imports Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def unexpanded(x: Tensor) -> Tensor:

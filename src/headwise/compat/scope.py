@@ -154,9 +154,6 @@ def _attend_hooked(module: nn.Module, call: SdpaCall) -> Tensor:
     return out.reshape(*lead, *out.shape[1 if has_heads else 2 :])
 
 
+@routing.runs_while_compiling
 def _note_compilation(class_name: str) -> None:
     _compiled.add(class_name)
-
-
-# As torch.compiler.assume_constant_result, without importing Dynamo: it is run, not traced.
-_note_compilation._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -15,6 +15,8 @@ with needs_extra("torch"):
 
 __all__ = ["scaled_dot_product_attention"]
 
+_CAUSAL = masks.causal()
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -74,7 +76,7 @@ def _widened(x: Tensor, heads: int) -> Tensor:
 
 
 def _as_options(attn_mask: Any, is_causal: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {"mask": masks.causal(), "offset": 0} if is_causal else {}
+    options: dict[str, Any] = {"mask": _CAUSAL, "offset": 0} if is_causal else {}
     if attn_mask is None:
         return options
     biases = sys.modules.get("torch.nn.attention.bias")  # slow to import
@@ -82,7 +84,7 @@ def _as_options(attn_mask: Any, is_causal: bool) -> dict[str, Any]:
         if is_causal:
             raise ValueError("a CausalBias is causal already; leave is_causal at False")
         top_left = attn_mask.variant == biases.CausalVariant.UPPER_LEFT
-        return {"mask": masks.causal(), "offset": 0 if top_left else None}
+        return {"mask": _CAUSAL, "offset": 0 if top_left else None}
     if not isinstance(attn_mask, Tensor):
         raise TypeError(f"attn_mask must be a tensor, not {type(attn_mask).__name__}")
     if attn_mask.is_floating_point():

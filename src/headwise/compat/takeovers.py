@@ -15,11 +15,13 @@ from torch.nn import functional as F
 
 from headwise import functional, fused, masks
 from headwise.compat import routing, usage
-from headwise.compat.routing import SdpaCall
+from headwise.compat.routing import SdpaCall, runs_while_compiling
 from headwise.compat.usage import CallKind
 from headwise.core import tracing
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
+# What validation raises, and what a user's function may when it is traced on symbols.
+_REFUSALS = ValueError, TypeError, NotImplementedError, IndexError, AttributeError
 _WEIGHTS = "need_weights=True asks for the n x n weights"
 
 
@@ -130,15 +132,12 @@ def _either(
         except _REFUSALS as error:  # torch may take what we refuse, or else has its own message
             reason = "an unsupported call" if tracing.is_dynamo() else _first_clause(error)
     if tracing.is_dynamo():
+        _record_while_compiling(described[0], reason)
         return theirs()
     start = perf_counter()
     result = theirs()
     _record(start, *described, reason=reason)
     return result
-
-
-# What validation raises, and what a user's function may when it is traced on symbols.
-_REFUSALS = ValueError, TypeError, NotImplementedError, IndexError, AttributeError
 
 
 def _obstacle(*tensors: Tensor) -> str | None:
@@ -162,6 +161,11 @@ def _record(
         shape = query.shape
     kind = CallKind(function, shape, str(query.dtype), mask or "none", reason)
     usage.record(kind, keys if type(keys) is int else 0, seconds)
+
+
+@runs_while_compiling
+def _record_while_compiling(function: str, reason: str) -> None:
+    usage.record(CallKind(function, (), "", "", reason), 0, 0.0)
 
 
 def _length(x: Tensor, axis: int) -> int:

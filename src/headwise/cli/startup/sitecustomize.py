@@ -20,10 +20,10 @@ class _InstallOnImport:
         if self.done or name not in ("torch", "flash_attn"):
             return None
         self.done = True
-        if util.find_spec("headwise") is None:  # the Python of another environment
+        try:
+            from headwise.compat import workers
+        except ImportError:  # the Python of another environment
             return None
-        from headwise.compat import workers
-
         workers.install_from(_SETTINGS)
         return util.find_spec(name)
 
