@@ -6,6 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
+
+from headwise.cli import app
 
 RUN = [sys.executable, "-m", "headwise", "run"]
 
@@ -52,9 +55,9 @@ def test_a_signal_reaches_the_program_and_its_end_is_ours():
     assert process.returncode == -signal.SIGTERM
 
 
-def test_an_option_that_would_leave_headwise_out_is_refused(tmp_path):
-    done = start([*RUN, "-W", "error", "-uI", "script.py"], tmp_path)
-    assert (done.returncode, "with -I" in done.stderr) == (1, True)
+def test_an_option_that_would_leave_headwise_out_is_refused():
+    done = CliRunner().invoke(app, ["run", "-W", "error", "-uI", "script.py"])
+    assert (done.exit_code, "with -I" in done.stderr) == (1, True)
 
 
 WITH_WORKERS = """

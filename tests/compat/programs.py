@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -49,8 +50,7 @@ def tokens(*shape):
 
 
 def unet():
-    import diffusers
-
+    diffusers = pytest.importorskip("diffusers")
     blocks = {
         "down_block_types": ["CrossAttnDownBlock2D"],
         "up_block_types": ["CrossAttnUpBlock2D"],
@@ -62,22 +62,19 @@ def unet():
 
 
 def dit():
-    import diffusers
-
+    diffusers = pytest.importorskip("diffusers")
     model = diffusers.DiTTransformer2DModel(2, 8, num_layers=1, norm_num_groups=2, sample_size=8)
     return model.eval(), lambda: model(tokens(1, 4, 8, 8), *torch.tensor([[3], [1]])).sample
 
 
 def vae():
-    import diffusers
-
+    diffusers = pytest.importorskip("diffusers")
     model = diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=2)
     return model, lambda: model.decode(tokens(1, 4, 4, 4)).sample
 
 
 def x_transformer():
-    import x_transformers
-
+    x_transformers = pytest.importorskip("x_transformers")
     model = x_transformers.Decoder(dim=16, depth=1, heads=2, attn_dim_head=8, attn_flash=True)
     return model, lambda: model(tokens())
 

@@ -37,6 +37,7 @@ def taken_over(run, calls=1, declined=None):
 
 @pytest.mark.parametrize(("build", "calls"), list(zip(LIBRARIES, [8, 1, 1, 1, 2], strict=True)))
 def test_models_train_unedited(build, calls):
+    torch.manual_seed(0)
     model, run = build()
     assert taken_over(lambda: with_gradients(model, run), calls)[2] == calls
 
@@ -168,14 +169,16 @@ def test_flex_attention_gets_gradients_and_compiles():
         flex_attention(q, K, V)
 
 
-def test_flex_attention_with_an_operation_that_we_lack_is_left():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_flex_attention_with_an_operation_that_we_lack_is_left(compiled):
     def bessel(score, b, h, q_idx, kv_idx):
         return torch.special.i0(score)
 
     with headwise.install() as usage:
-        out = flex_attention(Q, K, V, bessel)
+        out = torch.compile(flex_attention, backend="eager", disable=not compiled)(Q, K, V, bessel)
     assert_near(out, torch.special.i0(Q @ K.mT / 8**0.5).softmax(-1) @ V)
-    assert (usage.calls, ["i0" in reason for reason in usage.declined]) == (0, [True])
+    (reason,) = usage.declined
+    assert (usage.calls, "i0" in reason or compiled) == (0, True)
 
 
 def test_varlen_attn():

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import headwise
 from headwise.compat.acceleration import attention_modules
@@ -23,8 +24,6 @@ assert_near = partial(assert_close, rtol=1e-4, atol=1e-4)
 
 @pytest.mark.parametrize("build", LIBRARIES)
 def test_outputs_and_gradients_match_and_restore_gives_torchs_bits(build):
-    if build.__name__ != "decoder":
-        pytest.importorskip("x_transformers" if "x_" in build.__name__ else "diffusers")
     torch.manual_seed(0)
     model, run = build()
     before = [(type(module), set(vars(module))) for module in model.modules()]
@@ -81,6 +80,22 @@ def test_checkpointing_reruns_a_block_on_the_same_kernel(reentrant):
         actual = with_gradients(model, lambda: model(tokens()))
     assert count() == 4
     assert_near(actual, with_gradients(plain, lambda: plain(tokens())))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_the_calling_method_drops_the_same_weights(reentrant):
+    class Inner(nn.Module):
+        def forward(self, x, wrap):
+            return wrap(lambda y: imported_earlier(y, y, helper(y), dropout_p=0.5), x)
+
+    def gradient(wrap):
+        torch.manual_seed(0)
+        x = tokens(1, 2, 5, 8)
+        headwise.accelerate(Inner())(x, wrap).square().sum().backward()
+        return x.grad
+
+    expected = gradient(lambda function, x: function(x))
+    assert_near(gradient(partial(checkpoint, use_reentrant=reentrant)), expected)
 
 
 @pytest.mark.parametrize("reentrant", [None, False])

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from headwise.compat.import_hooks import add_finder
+from headwise.core import tracing
 
 _PACKAGES = "flash_attn", "flash_attn.layers"
 _MODULES = "flash_attn.bert_padding", "flash_attn.flash_attn_interface", "flash_attn.layers.rotary"
@@ -76,6 +77,8 @@ def _counting(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def counted(*args: Any, **kwargs: Any) -> Any:
+        if tracing.is_tracing():
+            return function(*args, **kwargs)
         given = dict(zip(parameters, args, strict=False)) | kwargs
         q, k = given.get(parameters[0]), given.get(keys)
         if not (isinstance(q, torch.Tensor) and isinstance(k, torch.Tensor) and k.ndim > 2):

@@ -4,6 +4,7 @@ A calling module gets a subclass whose methods enter a TorchFunctionMode. Nothin
 patched, so other models and threads are untouched, and torch.compile finds our op in its graph.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache, partial, wraps
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from headwise import functional, hooks
 from headwise.autograd import onnx
@@ -82,7 +84,9 @@ def _scoped_class(original: type, methods: tuple[str, ...]) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (original, methods), self.__getstate__()
 
-    members = {name: _in_scope(getattr(original, name)) for name in methods}
+    members = {
+        name: _in_scope(getattr(original, name)) for name in methods if hasattr(original, name)
+    }
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__reduce_ex__": reduce, _ORIGINAL: original, **names}
     return type(original.__name__, (original,), members)
@@ -111,6 +115,9 @@ def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
     return scoped
 
 
+_SCOPED_CODE = _in_scope(print).__code__
+
+
 def _enter(method: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     with _Scope(module):
         return method(module, *args, **kwargs)
@@ -131,6 +138,7 @@ def _attend(module: nn.Module, call: SdpaCall) -> Tensor:
         _note_compilation(type(module).__name__)
     else:
         vars(module)[_ATTENDED] = True
+        _keep_for_recomputation(module)
     hooked = hooks.is_hooked(module)
     reason = routing.obstacle(call.query, call.key, call.value)
     if hooked:
@@ -152,6 +160,30 @@ def _attend_hooked(module: nn.Module, call: SdpaCall) -> Tensor:
     out = routing.run(folded, attention).contiguous()
     has_heads = max([x.ndim for x in call[:3]]) > 3
     return out.reshape(*lead, *out.shape[1 if has_heads else 2 :])
+
+
+def _keep_for_recomputation(module: nn.Module) -> None:
+    """A checkpoint that began inside the method reruns its function in backward, outside it.
+
+    It must get the same kernel, or its saved tensors and dropout would not match.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not _SCOPED_CODE:
+        if frame.f_code.co_filename == checkpoint.__file__:
+            if (steps := frame.f_locals.get("gen")) is not None:
+                owner, name = steps.gi_frame.f_locals.get("new_frame"), "recompute_fn"
+            else:  # use_reentrant=True
+                owner, name = frame.f_locals.get("ctx"), "run_function"
+            function = getattr(owner, name, None)
+            if function is not None and getattr(function, "func", None) is not _recompute:
+                setattr(owner, name, partial(_recompute, module, function))
+        frame = frame.f_back
+
+
+def _recompute(
+    module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return _in_scope(lambda _: function(*args, **kwargs))(module)
 
 
 @routing.runs_while_compiling

@@ -14,3 +14,6 @@ def set_class(module: nn.Module, kind: type) -> None:
     if parametrize.is_parametrized(module):  # torch's generated class has to stay outermost
         kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
     module.__class__ = kind
+    # In torch 2.9, Dynamo's guards skip a module's class until its __dict__ has changed.
+    vars(module)["_headwise_changed"] = None
+    del vars(module)["_headwise_changed"]

@@ -79,8 +79,7 @@ def flex_attention(
         return original(query, key, value, *args, **kwargs)
     from headwise.compat.flex_attention import flex_attention
 
-    given = dict(zip(("score_mod", "block_mask"), args, strict=False)) | kwargs
-    kind = "+".join([name for name in ("block_mask", "score_mod") if given.get(name) is not None])
+    kind = _kind_of_flex(*args, **kwargs)
     return _either(
         lambda: flex_attention(query, key, value, *args, **kwargs),
         lambda: original(query, key, value, *args, **kwargs),
@@ -142,7 +141,8 @@ def _either(
 
 def _obstacle(*tensors: Tensor) -> str | None:
     if tracing.is_tracing():
-        if torch.compiler.is_exporting() or tracing.is_jit_tracing():
+        # In torch 2.9, Dynamo takes is_exporting() for True whatever it compiles.
+        if torch.compiler._is_exporting_flag or tracing.is_jit_tracing():
             return "the program is being exported or traced"
         if not tracing.is_dynamo() and torch._C._are_functorch_transforms_active():
             return "a torch.func transform"
@@ -183,6 +183,12 @@ def _on_cpu(*tensors: Any) -> bool:
 
 def _kind_of(mask: Tensor) -> str:
     return "boolean" if mask.dtype is torch.bool else "additive"
+
+
+def _kind_of_flex(score_mod: Any = None, block_mask: Any = None, *_: Any, **__: Any) -> str:
+    return "+".join(
+        ["block_mask"] * (block_mask is not None) + ["score_mod"] * (score_mod is not None)
+    )
 
 
 def _first_clause(error: Exception) -> str:
