@@ -165,8 +165,9 @@ def test_flex_attention_gets_gradients_and_compiles():
                 *[torch.autograd.grad(x.sum(), q, retain_graph=True) for x in (out, expected)]
             )
     assert usage.calls == 2
-    with pytest.raises(NotImplementedError):
-        flex_attention(q, K, V)
+    with launches() as count:
+        flex_attention(Q, K, V)
+    assert count() == 0
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -34,7 +34,8 @@ _compiled: set[str] = set()
 
 def find(modules: Iterable[nn.Module]) -> Found:
     """Those that have the scope, or whose code shows that they need it."""
-    search, found = callers.Search(), {}
+    search = callers.Search()
+    found: Found = {}
     for module in modules:
         if is_scoped(module):
             found[module] = ()

@@ -39,16 +39,15 @@ def sdpa(*args: Any, **kwargs: Any) -> Tensor:
 
 def native_multihead(original: Any, keyset: Any, *args: Any) -> Any:
     """The whole layer, for inference. The dispatcher leaves out the last arguments at default."""
-    query, key, value, _, heads, *parameters, mask, need_weights, _, mask_type = (
-        *args,
-        *(None, True, True, None)[len(args) - 9 :],
-    )
+    (query, key, value, _, heads), parameters = args[:5], list(args[5:9])
+    mask, need_weights, _, mask_type = args[9:] + (None, True, True, None)[len(args) - 9 :]
 
     def ours() -> tuple[Tensor, None]:
         if query.is_nested:
             return _nested_layer(query, heads, parameters), None
         return _layer([query, key, value], heads, parameters, _visible(mask, mask_type)), None
 
+    reason: str | None
     if need_weights:
         reason = _WEIGHTS
     elif query.is_nested:
@@ -68,7 +67,7 @@ def multihead_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -
     out, weights = original(*args, **kwargs)
     if weights is not None and type(out) is Tensor and out.is_cpu:
         masked = kwargs.get("attn_mask") is not None or kwargs.get("key_padding_mask") is not None
-        _record(start, "MultiheadAttention", out, weights.shape[-1], "given" * masked, _WEIGHTS)
+        _record(start, _WEIGHTS, "MultiheadAttention", out, weights.shape[-1], "given" * masked)
     return out, weights
 
 
@@ -105,7 +104,7 @@ def counted(run: Callable[[], Any], *described: Any) -> Any:
         return run()
     start = perf_counter()
     result = run()
-    _record(start, *described)
+    _record(start, "", *described)
     return result
 
 
@@ -119,7 +118,7 @@ def observe_op(start: float, call: Any) -> None:
         kinds = ["causal"]
     kinds += ["additive"] * (call.bias is not None) + ["score_mod"] * (call.score_mod is not None)
     mask = "+".join(filter(None, kinds)).replace("array", "boolean")
-    _record(start, "compiled graph", call.q, call.k.shape[-2], mask)
+    _record(start, "", "compiled graph", call.q, call.k.shape[-2], mask)
 
 
 def _either(
@@ -135,7 +134,7 @@ def _either(
         return theirs()
     start = perf_counter()
     result = theirs()
-    _record(start, *described, reason=reason)
+    _record(start, reason, *described)
     return result
 
 
@@ -149,9 +148,7 @@ def _obstacle(*tensors: Tensor) -> str | None:
     return routing.obstacle(*tensors)
 
 
-def _record(
-    start: float, function: str, query: Tensor, keys: int, mask: str, reason: str = ""
-) -> None:
+def _record(start: float, reason: str, function: str, query: Tensor, keys: int, mask: str) -> None:
     seconds = perf_counter() - start
     if query.is_nested:
         shape = tuple(_length(query, axis) for axis in range(query.ndim))
