@@ -144,6 +144,16 @@ def test_a_bad_paged_varlen_call_is_refused(change, message):
         flash.flash_attn_varlen_func(**call | change, max_seqlen_q=1, max_seqlen_k=3)
 
 
+def test_a_repeated_call_follows_its_tables_and_not_their_memory():
+    q, (k, v) = torch.randn(2, HEADS, SIZE), torch.randn(2, 6, HEADS, SIZE)
+    cu_q, cu_k = torch.tensor([0, 1, 2]), torch.tensor([0, 2, 6])
+    first = flash.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 1, 4)
+    same = cu_k.clone()
+    cu_k[1] = 5
+    assert not torch.equal(flash.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 1, 5), first)
+    assert_close(flash.flash_attn_varlen_func(q, k, 2 * v, cu_q, same, 1, 4), 2 * first)
+
+
 def test_no_sequences_and_no_keys():
     q, none, table = torch.ones(3, HEADS, SIZE), cumulative([]), torch.zeros(0, 1).int()
     assert not flash.flash_attn_varlen_func(q, q, q, none, none, 0, 0).any()

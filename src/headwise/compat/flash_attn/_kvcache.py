@@ -81,7 +81,7 @@ def flash_attn_with_kvcache(
             slots = tuple(map(torch.from_numpy, pages.last_slots(n_new)))
             overwritten = [(cache, cache[slots]) for cache in (k_cache, v_cache)]
             k_cache[slots], v_cache[slots] = k, v
-        if batch and (block_table is not None or cache_batch_idx is not None):
+        if batch and (pages.name != "k_cache" or (q.is_cpu and np.ptp(pages.stops))):
             result = _attend_paged(q, k_cache, v_cache, pages, args)
         else:
             result = _attend_batched(q, k_cache, v_cache, pages.stops, pages.starts, args)

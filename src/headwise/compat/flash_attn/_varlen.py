@@ -24,7 +24,7 @@ from headwise.core.sizes import MAX_TOKENS
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, cu_q: Any, cu_k: Any, args: FlashArgs) -> Result:
     if _is_inference(q, k, v, args):
         cu_q, cu_k = _boundaries(cu_q, cu_k, len(q), len(k))
-        pages = Pages("k", cu_k[:-1, None], MAX_TOKENS, 0 * cu_k[1:], np.diff(cu_k))
+        pages = Pages("k", cu_k[:-1, None].copy(), MAX_TOKENS, 0 * cu_k[1:], np.diff(cu_k))
         return _attend_in_place(q, k, v, cu_q, pages, args)
     slopes = args.slopes()
     # ALiBi goes by position, and a call has one offset.
@@ -71,8 +71,11 @@ def _attend_in_place(
     check_heads(q, k)
     args.check_batch(len(cu_q) - 1)
     q, k, v = q.transpose(0, 1), k.transpose(-3, -2), v.transpose(-3, -2)
-    out, stats = varlen_pass.forward(q, k, v, cu_q, pages, args.reach(), Options(**args.scoring()))
-    return Result.of(out, stats.sum(-1) if args.with_lse else None)
+    call = q, k, v, cu_q, pages, args.reach(), Options(**args.scoring())
+    if not args.with_lse:
+        return Result.of(varlen_pass.attention(*call))
+    out, stats = varlen_pass.forward(*call)
+    return Result.of(out, stats.sum(-1))
 
 
 def _mask(cu_q: Any, cu_k: Any, args: FlashArgs) -> masks.Mask:
