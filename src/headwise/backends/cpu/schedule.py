@@ -86,7 +86,7 @@ def plan_forward(
     if rows <= isa.few_rows and not training:
         kernel, block_rows, key_block = "decode", _round_up(rows, DECODE_LANES), DECODE_KEY_BLOCK
         if interleaved:
-            most = batch_heads * splits // (_JOBS_PER_THREAD * threads // 2 if threads > 1 else 1)
+            most = batch_heads * splits // (2 * threads if threads > 1 else 1)
             choices = range(2, min(most, _MAX_JOB_HEADS) + 1)
             job_heads = max((n for n in choices if sizes.kv_heads % n == 0), default=1)
     else:

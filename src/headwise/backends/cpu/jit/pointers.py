@@ -238,13 +238,12 @@ def load_many(_: Any, pointer: Any, step: Any, count: Any, available: Any) -> An
 
 
 @primitive
-def load_each(_: Any, like: Any, addresses: Any, index: Any) -> Any:
-    """A tuple of the rows at `index` from each of a tuple of addresses."""
-    result = types.UniTuple(like.item, len(addresses))
+def load_each(_: Any, pointer: Any, offsets: Any) -> Any:
+    """A tuple of the rows that lie each of a tuple of numbers of bytes after a pointer."""
+    result = types.UniTuple(pointer.item, len(offsets))
 
-    def emit(context: Any, b: Any, _: Any, addresses: Any, index: Any) -> Any:
-        firsts = [as_bytes(b, address) for address in cgutils.unpack_tuple(b, addresses)]
-        rows = [_load(b, like, _row(b, like, first, index)) for first in firsts]
+    def emit(context: Any, b: Any, first: Any, offsets: Any) -> Any:
+        rows = [_load(b, pointer, b.gep(first, [x])) for x in cgutils.unpack_tuple(b, offsets)]
         return context.make_tuple(b, result, rows)
 
     return result, emit

@@ -3,7 +3,7 @@
 A core can wait for only a few cache lines at once, so a burst of prefetches stalls it as loads do.
 Routines queue the lines that they will soon need, and the GEMM issues a few at each register tile.
 
-Decoding reads too much for a queue. It fetches its next block of keys as `Streams`.
+Decoding reads too much for a queue. It fetches its coming keys as `Streams`.
 """
 
 from ..abi import Operand, Struct, struct
@@ -14,7 +14,6 @@ from .operands import CACHE_LINE
 
 CAPACITY = 2048  # a power of two
 _MIN_RATE = 4
-_STREAM_STEP = 2 * CACHE_LINE
 N_STREAMS = 4  # a CPU's own prefetcher follows each, and four measure faster than two or sixteen
 
 
@@ -41,14 +40,13 @@ class Streams(Struct):
 @inlined
 def advance(streams: Streams, owed: int) -> int:
     """Fetch about as many bytes as are owed. Returns how many still are."""
-    while owed >= N_STREAMS * _STREAM_STEP:
+    while owed >= N_STREAMS * CACHE_LINE:
         rows, offset = at(streams.rows.scalars.int64, streams.table), streams.offset
         if rows.address >= streams.table_end:
             return 0
-        for line in range(_STREAM_STEP // CACHE_LINE):
-            for stream in range(N_STREAMS):
-                prefetch(rows[stream] + offset + line * CACHE_LINE)
-        offset, owed = offset + _STREAM_STEP, owed - N_STREAMS * _STREAM_STEP
+        for stream in range(N_STREAMS):
+            prefetch(rows[stream] + offset)
+        offset, owed = offset + CACHE_LINE, owed - N_STREAMS * CACHE_LINE
         if offset >= streams.row_bytes:
             streams.table, offset = (rows + N_STREAMS).address, 0
         streams.offset = offset

@@ -27,6 +27,8 @@ class Tile(Struct):
     biased: int  # whether the bias is anything but 0 inside the spans
     bias_runs: int  # as KeyRange.runs
     stage: int  # for the kernel's own use
+    key: int  # in decode: the first key of the block that it sees, and how many
+    n_keys: int
     heads: RowsField  # int32, as are the next three
     queries: RowsField
     drop_xor: RowsField  # dropout's two words for each row
@@ -77,8 +79,7 @@ class Workspace(Struct):
     buffers: int  # for the routine of a user's function
     job: int  # in backward, whose gradients of captured tensors it adds to
     prefetches: PrefetchQueue
-    key_streams: Streams
-    value_streams: Streams
+    streams: Streams
 
 
 _tile_at, _workspace_at, key_range_at = struct_at(Tile), struct_at(Workspace), struct_at(KeyRange)
