@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from compat.transformers.pairs import assert_near, assert_same_as_eager, text, tiny
 from transformers import DynamicCache, StoppingCriteria
 
@@ -131,3 +132,22 @@ def test_an_interrupted_generate_leaves_an_ordinary_cache():
         )
     assert_ordinary(cache)
     assert cache.get_seq_length() == 14
+
+
+def test_continuous_batching_under_install():
+    model, prompts = tiny("llama", "sdpa"), [[5, 6, 7, 8, 9], [4, 3], [*range(3, 40)]]
+
+    def run():
+        results = model.generate_batch(
+            prompts,
+            transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1),
+            transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32),
+            progress_bar=False,
+        )
+        return [result.generated_tokens for result in results.values()]
+
+    expected = run()
+    with headwise.install() as usage:
+        assert run() == expected
+    assert [len(tokens) for tokens in expected] == [8] * 3
+    assert usage.calls >= 8 * model.config.num_hidden_layers and not usage.declined
