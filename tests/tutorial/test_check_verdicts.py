@@ -102,6 +102,19 @@ def test_a_scale_that_the_caller_should_pass_is_no_mistake():
     assert (report.verdict, report.mistakes) == ("unjudged", ())
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda q, k, v, name=None: in_numpy.ones_are_kept(q, k, v),
+        lambda q, k, v, mask=None, return_mask=False, mask_id=0: in_numpy.ones_are_kept(
+            q, k, v, mask
+        ),
+    ],
+)
+def test_a_parameter_that_is_no_mask_may_be_ignored(code):
+    assert headwise.check(code).ok
+
+
 def test_one_size_for_q_k_and_v_gets_a_note():
     assert "does not take a d_v other than d_k" in text(headwise.check(in_numpy.one_depth))
 

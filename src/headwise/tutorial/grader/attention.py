@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from inspect import Parameter
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from headwise.tutorial.grader.variants import BOTH_INTERLEAVED
 
 # Head sizes that code may be written for, and the most mistakes to look for at each.
 _USUAL_HEAD_SIZES = {8: 0, 16: 0, 32: 0, 128: 0, 64: 1}
+_MOST_SMALLER = 400  # inputs tried for a small example
 
 
 def grade_function(caller: Caller, kind: str, fixed: Fixed, declared: dict[str, int]) -> Report:
@@ -67,6 +68,8 @@ def grade(
         return _Judge(_search(caller, mask, sizes, own_weights, any_d_k), kind, fixed).report()
 
     report = judge(caller.first_mask, fixed)
+    if "mask_ignored" in report.mistakes and caller.drop_guessed_mask():
+        report = judge(None, fixed)
     for mask in caller.masks[1:] if report.ok else ():
         other = judge(mask, report.conventions | {"mask": None})
         if other.ok:
@@ -240,7 +243,10 @@ class _Judge:
         task = self.caller.task
         if failed.attempt.got is None or (task.merged and not task.matrices):
             return failed
-        smaller = (self.search.trial(right.convention, e) for e in task.smaller(failed.exercise))
+        if failed.exercise.sizes.n_q == LONG or self.search.fits(right, failed):
+            return failed  # the fault needs many tokens, or float32
+        exercises = islice(task.smaller(failed.exercise), _MOST_SMALLER)
+        smaller = (self.search.trial(right.convention, exercise) for exercise in exercises)
         alike = (trial for trial in smaller if symptom(trial) == symptom(failed))
         return next((trial for trial in alike if not self.search.fits(right, trial)), failed)
 

@@ -14,7 +14,7 @@ from headwise.tutorial.grader.learner import Attempt, Learner
 
 # Each role's usual names, in lower case and without underscores. The first match counts.
 _NAMES = {
-    "mask": r"(?!head|enc|context|memory|cross).*(mask(?!val|fill)|causal).*"
+    "mask": r"(?!head|enc|context|memory|cross|query|drop|return|output|no).*(mask|causal).*"
     r"|(valid|seq|key|src)?(lens|lengths)|validlen(gth)?",
     "dropout": r".*drop.*",
     "training": r"(is)?train(ing)?",
@@ -62,7 +62,10 @@ class Caller:
     def __init__(self, learner: Learner, kind: str) -> None:
         self.learner = learner
         named = [p for p in learner.parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.masks = [p for p in named if role_of(p.name) == "mask"]
+        unnumbered = (
+            p for p in named if type(p.default) not in (int, float)
+        )  # not mask_value=-1e9
+        self.masks = [p for p in unnumbered if role_of(p.name) == "mask"]
         self._required = [p.name for p in named if p.default is p.empty]
         self._roles: dict[str, str] = {}
         for p in named:
@@ -79,7 +82,6 @@ class Caller:
             if could_be_mask and not self.masks and not p.name.startswith(_NOT_MASKS):
                 self.masks = [p]
         self.masks.sort(key=is_flag)
-        self.first_mask = self.masks[0] if self.masks else None
         known = *self._roles, *(p.name for p in self.masks)
         if unknown := ", ".join(name for name in self._required if name not in known):
             raise ValueError(f"unknown parameters of {learner.name} need defaults: {unknown}")
@@ -93,6 +95,18 @@ class Caller:
             role in ("k", "context") and name not in self._required
             for name, role in self._roles.items()
         )
+
+    @property
+    def first_mask(self) -> Parameter | None:
+        return self.masks[0] if self.masks else None
+
+    def drop_guessed_mask(self) -> bool:
+        """Take no mask after all, if only its position suggested that an optional one is a mask."""
+        mask = self.first_mask
+        if mask is None or role_of(mask.name) == "mask" or mask.default is mask.empty:
+            return False
+        self.masks = []
+        return True
 
     def takes(self, role: str) -> bool:
         return role in self._roles.values()
