@@ -115,6 +115,11 @@ def test_a_parameter_that_is_no_mask_may_be_ignored(code):
     assert headwise.check(code).ok
 
 
+def test_a_split_of_another_shape_is_unjudged_unless_it_does_nothing():
+    assert headwise.check(lambda x, h: np.stack(np.split(x, h, -1)), "split").verdict == "unjudged"
+    assert headwise.check(lambda x, h: x, "split").verdict == "wrong"
+
+
 def test_one_size_for_q_k_and_v_gets_a_note():
     assert "does not take a d_v other than d_k" in text(headwise.check(in_numpy.one_depth))
 

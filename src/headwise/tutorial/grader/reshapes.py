@@ -91,7 +91,9 @@ def grade(learner: Learner, kind: str, fixed: Fixed, declared: dict[str, int]) -
                     return report("wrong", layout, way[0][0])
     progress = {layout: min(r.progress for r in outcomes) for layout, outcomes in results.items()}
     best = max(results, key=lambda layout: (progress[layout], results[layout][0].attempt.lines))
-    return report("wrong" if progress[best] == 2 else "unjudged", best)
+    # Another shape may be a layout that is not modelled, but x itself is none.
+    unchanged = all(result.gave(result.attempt.inputs["x"]) for result in results[best])
+    return report("wrong" if progress[best] == 2 or unchanged else "unjudged", best)
 
 
 def _arranged(heads: np.ndarray, layout: str) -> np.ndarray:
