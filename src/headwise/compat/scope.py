@@ -77,7 +77,7 @@ def is_scoped(module: nn.Module) -> bool:
 
 def may_have_attended(model: nn.Module) -> bool:
     """Compiled code marks no module, so for a class that has been compiled we cannot tell."""
-    return any(_ATTENDED in vars(x) or type(x).__name__ in _compiled for x in model.modules())
+    return any(_ATTENDED in vars(x) or _class_name(x) in _compiled for x in model.modules())
 
 
 @cache
@@ -136,7 +136,7 @@ class _Scope(TorchFunctionMode):
 
 def _attend(module: nn.Module, call: SdpaCall) -> Tensor:
     if tracing.is_dynamo():
-        _note_compilation(type(module).__name__)
+        _note_compilation(_class_name(module))
     else:
         vars(module)[_ATTENDED] = True
         _keep_for_recomputation(module)
@@ -185,6 +185,10 @@ def _recompute(
     module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     return _in_scope(lambda _: function(*args, **kwargs))(module)
+
+
+def _class_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
 
 
 @routing.runs_while_compiling
