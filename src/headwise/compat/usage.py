@@ -101,7 +101,8 @@ def record(kind: CallKind, keys: int, seconds: float) -> None:
 
 
 def _table(rows: list[tuple[CallKind, Tally]]) -> list[str]:
-    cells = [("function", "query", "keys", "dtype", "mask", "calls", "forward ms")]
+    header = "function", "query", "keys", "dtype", "mask", "calls", "forward ms"
+    cells: list[tuple[str, ...]] = [header]
     for kind, (calls, seconds, fewest, most) in rows[:_ROWS_SHOWN]:
         keys = str(most) if fewest == most else f"{fewest}-{most}"
         described = "x".join(map(str, kind.query)), keys, kind.dtype.removeprefix("torch.")
