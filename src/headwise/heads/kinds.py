@@ -18,7 +18,9 @@ _CONTEXT_ARGUMENTS = "key_value_states", "context", "encoder_hidden_states"
 
 def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that a forward pre-hook gets."""
-    return dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+    names = list(inspect.signature(module.forward).parameters)
+    # Not zip: torch 2.9's Dynamo treats strict=False as True.
+    return {name: args[i] for i, name in enumerate(names[: len(args)])} | kwargs
 
 
 class Kinds:
@@ -67,7 +69,7 @@ class Kinds:
     def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Keep the context's leading axes: () if they tell nothing, None without a context."""
         given, shape = by_name(module, args, kwargs), None
-        if isinstance(module, MultiheadAttention) and {"query", "key"} <= given.keys():
+        if isinstance(module, MultiheadAttention) and "query" in given and "key" in given:
             query, key = given["query"], given["key"]
             same = query is key or (not tracing.is_tracing() and torch.equal(query, key))
             shape = None if same else ()
