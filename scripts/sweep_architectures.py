@@ -75,9 +75,18 @@ def architectures() -> dict[str, str]:
 
 def examine(class_name: str) -> Result:
     kind = getattr(transformers, class_name)
+    result = _examine(kind, "eager")
+    if result == ("refused", "its own attention") and kind._supports_sdpa:
+        second = _examine(kind, "sdpa")  # loaded as by default, it calls SDPA directly
+        if second.verdict not in ("refused", "not checked"):
+            return second._replace(detail=f"{second.detail} (against SDPA)")
+    return result
+
+
+def _examine(kind: type, implementation: str) -> Result:
     refused_at_load = _refused_at_load(kind)
     built = lost_attention = False
-    for model in tiny_models(kind):
+    for model in tiny_models(kind, implementation):
         built = True
         if not attention_modules(model):
             if (
@@ -110,7 +119,7 @@ def _refused_at_load(kind: type) -> bool:
         config = kind.config_class(attn_implementation="headwise")
         transformers.PreTrainedModel.__init__(kind.__new__(kind), config)
     except Exception as error:
-        return "headwise cannot run it" in str(error)
+        return "computes its attention itself" in str(error)
     return False
 
 
@@ -196,6 +205,8 @@ def _compare(
     except Exception as error:
         if isinstance(error, NotImplementedError) and "headwise does not implement" in str(error):
             raise
+        if isinstance(error, ValueError) and "ran no attention" in str(error):
+            return set()
         raise Mismatch(f"{name}: {type(error).__name__}: {error}"[:300]) from error
     if not reached.issubset(attention_modules(model).values()):
         raise Mismatch("attention_modules misses a module that attends")

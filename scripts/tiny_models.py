@@ -54,17 +54,19 @@ vocab_size sliding_window head_dim num_key_value_heads num_experts n_routed_expe
 num_experts_per_tok top_k_experts moe_intermediate_size n_shared_experts prediction_length
 """
 
-# Defaults that build no model, or one without attention.
+# Defaults that build no model, or one without attention or its position terms.
 _FILLED = {
     "vocabulary_map": {"<image>": 99},
     "attn_layer_indices": [1],
     "self_attn": True,
     "default_language": "en_XX",
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
 }
 
 
-def tiny_models(kind: type) -> Iterator[nn.Module]:
-    """Eager models of this class, smallest first. Not all of them will run."""
+def tiny_models(kind: type, implementation: str = "eager") -> Iterator[nn.Module]:
+    """Models of this class, smallest first. Not all of them will run."""
     narrow = _DEPTHS + _WIDTHS + _VOCABULARY
     recipes = [
         _sizes(narrow + "\n2 num_key_value_heads"),
@@ -80,7 +82,7 @@ def tiny_models(kind: type) -> Iterator[nn.Module]:
     for sizes in recipes:
         try:
             config = _shrunk(kind.config_class(), sizes)
-            config._attn_implementation = "eager"
+            config._attn_implementation = implementation
             with torch.device("meta"):
                 if kind(config).num_parameters() > MAX_PARAMETERS:
                     continue
