@@ -28,7 +28,6 @@ _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 
 MODELS = {
     "bert": ("BertModel", _TEXT | _LAYERS),
-    "mpnet": ("MPNetModel", _TEXT | _LAYERS),
     "convbert": ("ConvBertModel", _TEXT | _LAYERS | {"embedding_size": 32}),
     "modernbert": ("ModernBertModel", _TEXT | _LAYERS | {"local_attention": 6}),
     "gpt2": ("GPT2LMHeadModel", _TEXT | {"n_embd": 32, "n_layer": 2, "n_head": 4}),

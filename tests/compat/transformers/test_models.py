@@ -22,7 +22,7 @@ import headwise
 import headwise.compat.transformers
 from headwise.compat.acceleration import accelerated, attention_modules
 
-CONVERTIBLE = [name for name in MODELS if name not in ("mpnet", "convbert")]
+CONVERTIBLE = [name for name in MODELS if name != "convbert"]
 WITH_BIAS = ("t5", "doge", "falcon")
 
 

@@ -84,12 +84,9 @@ def tables(
         both = torch.stack([pairs, pairs if query_of is None else -pairs.mT])
         columns = (both + span).clamp(0, 2 * span - 1).expand(2, *q.shape[:3], k.shape[2])
 
-    def table(tokens: Tensor, projection: Projection | None) -> Tensor | None:
-        if projection is None:
-            return None
-        return _products(tokens, split_heads(projection(embeddings[None]), q.shape[1])[0] * scale)
-
-    return Tables(table(q, key_of), table(k, query_of), columns)
+    c2p = None if key_of is None else _table(q, key_of(embeddings[None]) * scale)
+    p2c = None if query_of is None else _table(k, query_of(embeddings[None]) * scale)
+    return Tables(c2p, p2c, columns)
 
 
 def visible_pairs(attention_mask: Tensor | Padding) -> Tensor | Padding:
@@ -102,8 +99,9 @@ def is_converted(encoder: Any, attention: type) -> bool:
     return all(isinstance(getattr(x, "self", None), attention) for x in blocks)
 
 
-def _products(tokens: Tensor, embeddings: Tensor) -> Tensor:
-    """(batch, heads, n, size) by (heads, embeddings, size), with a few spare columns."""
+def _table(tokens: Tensor, projected: Tensor) -> Tensor:
+    """Each of (batch, heads, n, size) times each of (1, embeddings, width), and spare columns."""
+    embeddings = split_heads(projected, tokens.shape[1])[0]
     # Rows that lie a power of two apart would all compete for the same cache sets.
     right = F.pad(embeddings, (0, 0, 0, (16 - embeddings.shape[1]) % 32)).mT
     left = tokens.transpose(0, 1).flatten(1, 2)  # the whole batch at once, and not a copy

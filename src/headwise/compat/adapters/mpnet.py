@@ -10,6 +10,10 @@ from headwise.compat.adapters.attention import Padding, attend, distances, pair_
 from headwise.core import tracing
 from headwise.layer import split_heads
 
+# The table goes to the layers as a plain tensor, so that reentrant checkpointing passes its
+# gradient on. Its rank, which no dense bias can have, tells the two apart.
+_TABLE_RANK = 5
+
 
 class RelativeBias(NamedTuple):
     table: Tensor  # (heads, distances)
@@ -26,16 +30,19 @@ class MPNetSelfAttention(original.MPNetSelfAttention):
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | Padding | None = None,
-        position_bias: Tensor | RelativeBias | None = None,
+        position_bias: Tensor | None = None,
         output_attentions: bool = False,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         heads = self.num_attention_heads
         qkv = tuple([split_heads(x(hidden_states), heads) for x in (self.q, self.k, self.v)])
-        term = position_bias if isinstance(position_bias, RelativeBias) else None
+        term = None
+        if position_bias is not None and position_bias.ndim == _TABLE_RANK:
+            term, position_bias = RelativeBias(position_bias[0, 0, 0]), None
         padding = attention_mask if isinstance(attention_mask, Padding) else None
         added = [x for x in (position_bias, attention_mask) if isinstance(x, Tensor)]
-        bias = sum(added, qkv[0].new_zeros(())) if added else None
+        added = [x if x.is_floating_point() else x.to(qkv[0].dtype) for x in added]
+        bias = sum(added[1:], added[0]) if added else None
         scale = self.attention_head_size**-0.5
         z, weights = attend(self, qkv, scale, term, padding, output_attentions, bias)
         return (self.o(z), weights) if output_attentions else (self.o(z),)
@@ -54,12 +61,12 @@ class MPNetEncoder(original.MPNetEncoder):
 
     def compute_position_bias(
         self, x: Tensor, position_ids: Tensor | None = None, num_buckets: int = 32
-    ) -> Any:
+    ) -> Tensor:
         if position_ids is not None or not self._is_converted():
             return super().compute_position_bias(x, position_ids, num_buckets)
         n = x.shape[1]
         buckets = self.relative_position_bucket(-distances(n, n, x.device), num_buckets=num_buckets)
-        return RelativeBias(self.relative_attention_bias(buckets).T)
+        return self.relative_attention_bias(buckets).T[None, None, None]
 
     def _is_converted(self) -> bool:
         blocks = [getattr(layer, "attention", None) for layer in self.layer]
