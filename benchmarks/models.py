@@ -1,6 +1,7 @@
-"""Whole models, accelerated, against the same weights with `attn_implementation="sdpa"`."""
+"""Whole models, accelerated, against the same weights on SDPA, or eager if they have no SDPA."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,22 @@ DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_PROMPT = 8000
 WARM_UP_TOKENS = 256  # for the rows whose one call takes many seconds
 DECODED_TOKENS = 4
+# Beyond these, the default configs have the base models' sizes.
+MPNET = {"max_position_embeddings": 514}
+DEBERTA_V3 = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "position_buckets": 256,
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+# Stable Diffusion 1.5's blocks and heads, at two fifths of its width.
+UNET = {"block_out_channels": (128, 256, 512, 512), "cross_attention_dim": 768}
 
 
 def models(plan: Plan) -> list[Job]:
@@ -25,6 +42,10 @@ def models(plan: Plan) -> list[Job]:
         Job("minilm-training", partial(_train, plan)),
         Job("smollm2-decode-long", partial(_decode, plan, plan.tokens(LONG_PROMPT))),
         Job("smollm2-decode-short", partial(_decode, plan, 20)),
+        Job("mpnet", partial(_mpnet, plan)),
+        Job("deberta", partial(_deberta, plan, 8, plan.tokens(384))),
+        Job("deberta-long", partial(_deberta, plan, 1, plan.tokens(2048))),
+        Job("unet", partial(_unet, plan)),
     ]
 
 
@@ -64,17 +85,11 @@ def _train(plan: Plan) -> Record:
 
 @torch.no_grad()
 def _prefill(plan: Plan) -> Record:
-    tokens, both = plan.tokens(LONG_PROMPT), _load(DECODER)
-    prompt, logits = _token_ids(1, tokens), {}
+    def logits(ids: Tensor, model: Any) -> Tensor:
+        return model(ids, logits_to_keep=1).logits
 
-    def prefill(side: int, ids: Tensor) -> None:
-        logits[side] = both[side](ids, logits_to_keep=1).logits
-
-    for side in 0, 1:
-        prefill(side, prompt[:, :WARM_UP_TOKENS])
-    timing.check_agreement(*logits.values())
-    times = timing.alternate(partial(prefill, 0, prompt), partial(prefill, 1, prompt), plan.pairs)
-    timing.check_agreement(*logits.values())
+    prompt = _token_ids(1, tokens := plan.tokens(LONG_PROMPT))
+    times = _compare_slow(logits, _load(DECODER), prompt[:, :WARM_UP_TOKENS], prompt, plan)
     return {"inputs": f"SmolLM2-135M, time to first token, {tokens:,}-token prompt", **times}
 
 
@@ -94,16 +109,79 @@ def _decode(plan: Plan, tokens: int) -> Record:
     return {"inputs": inputs, "tokens": DECODED_TOKENS, **times}
 
 
+def _mpnet(plan: Plan) -> Record:
+    batch = _padded_texts(8, longest := plan.tokens(384))
+    inputs = f"all-mpnet-base-v2's shape, 8 padded texts of up to {longest} tokens"
+    return _against_eager(plan, "mpnet", MPNET, batch, inputs)
+
+
+def _deberta(plan: Plan, count: int, tokens: int) -> Record:
+    ids = _token_ids(count, tokens)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    inputs = f"DeBERTa-v3-base's shape, {count} x {tokens:,} tokens"
+    return _against_eager(plan, "deberta-v2", DEBERTA_V3, batch, inputs)
+
+
+@torch.no_grad()
+def _against_eager(
+    plan: Plan, kind: str, settings: dict[str, Any], batch: dict[str, Tensor], inputs: str
+) -> Record:
+    from transformers import AutoConfig, AutoModel
+
+    torch.manual_seed(0)
+    both = _both(AutoModel.from_config(AutoConfig.for_model(kind, **settings)))
+    small = {name: x[-1:, :WARM_UP_TOKENS] for name, x in batch.items()}
+    times = _compare_slow(_encoding, both, small, batch, plan)
+    tokens = int(batch["attention_mask"].sum())
+    return {"inputs": f"{inputs}, against eager attention", "tokens": tokens, **times}
+
+
+@torch.no_grad()
+def _unet(plan: Plan) -> Record:
+    from diffusers import UNet2DConditionModel
+
+    def denoise(latent: Tensor, model: Any) -> Tensor:
+        return model(latent, 500, prompt).sample
+
+    torch.manual_seed(0)
+    side = max(plan.tokens(64), 8)
+    latent, prompt = torch.randn(1, 4, side, side), torch.randn(1, 77, UNET["cross_attention_dim"])
+    both = _both(UNet2DConditionModel(**UNET))
+    times = _compare_slow(denoise, both, latent[..., :16, :16], latent, plan)
+    channels = "{} to {} channels".format(*UNET["block_out_channels"][::3])
+    return {
+        "inputs": f"A diffusion UNet of {channels}, one step on a {side} x {side} latent",
+        **times,
+    }
+
+
+def _compare_slow(
+    run: Callable[[Any, Any], Tensor], both: tuple[Any, Any], small: Any, full: Any, plan: Plan
+) -> Record:
+    """For calls of many seconds: warm up on a small input, and check the timed calls' results."""
+    timing.check_agreement(*(run(small, model) for model in both))
+    results = {}
+
+    def timed(side: int) -> None:
+        results[side] = run(full, both[side])
+
+    times = timing.alternate(partial(timed, 0), partial(timed, 1), plan.pairs)
+    timing.check_agreement(*results.values())
+    return times
+
+
 def _load(name: str) -> tuple[Any, Any]:
-    """(ours, theirs)."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     kind = transformers.AutoModelForCausalLM if name == DECODER else transformers.AutoModel
-    theirs = kind.from_pretrained(name, attn_implementation="sdpa", dtype=torch.float32).eval()
-    # Both are copies, so that neither reads its weights from a mapped file.
-    return headwise.accelerate(copy.deepcopy(theirs)), copy.deepcopy(theirs)
+    return _both(kind.from_pretrained(name, attn_implementation="sdpa", dtype=torch.float32))
+
+
+def _both(model: Any) -> tuple[Any, Any]:
+    """(ours, theirs). Both are copies, so that neither reads its weights from a mapped file."""
+    return headwise.accelerate(copy.deepcopy(model.eval())), copy.deepcopy(model)
 
 
 def _encoding(texts: dict[str, Tensor], model: Any) -> Tensor:

@@ -251,11 +251,15 @@ def test_training_under_torch_compile(family):
 
 
 @each_family
-def test_an_onnx_export_sees_only_torchs_operations(family, monkeypatch):
-    monkeypatch.setattr("headwise.autograd.is_exporting_onnx", lambda: True)
-    monkeypatch.delattr("headwise.backends.prepare")
-    model = tiny(family)
-    assert_same_as_eager(model, lambda: model(**text())[:1])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_an_onnx_export_has_standard_operators(family):
+    evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
+    model, long = Encoding(tiny(family, num_hidden_layers=1)).eval(), text(tokens=40)
+    expected, example, file = model(*long.values()), tuple(text().values()), io.BytesIO()
+    names = {"input_names": list(long), "dynamic_axes": {name: {1: "n"} for name in long}}
+    torch.onnx.export(headwise.accelerate(model), example, file, dynamo=False, **names)
+    (got,) = evaluator(file.getvalue()).run(None, {name: x.numpy() for name, x in long.items()})
+    assert_near(torch.from_numpy(got), expected)
 
 
 @each_family

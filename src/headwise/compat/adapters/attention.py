@@ -65,7 +65,7 @@ def attend(
         return z if blind is None else torch.where(blind, v.mean(2, keepdim=True).to(z.dtype), z)
 
     def by_weights(q: Tensor, k: Tensor, v: Tensor, **_described: Any) -> Tensor:
-        scores = (q * scale) @ k.mT
+        scores = (q * scale) @ k.transpose(2, 3)
         scores = scores if bias is None else scores + bias
         if visible is not None:
             scores = scores.masked_fill(~_pairs(visible), torch.finfo(scores.dtype).min)
@@ -103,4 +103,4 @@ def _pairs(visible: Padding | Tensor) -> Tensor:
     if not isinstance(visible, Padding):
         return visible
     keys = visible.real[:, None, None]
-    return keys & keys.mT if visible.hides_queries else keys
+    return keys & keys.transpose(2, 3) if visible.hides_queries else keys

@@ -54,7 +54,7 @@ class Tables(NamedTuple):
         if self.c2p is not None:
             terms.append(_gather(self.c2p, c2p_columns))
         if self.p2c is not None:
-            terms.append(_gather(self.p2c, p2c_columns.mT).mT)
+            terms.append(_gather(self.p2c, p2c_columns.transpose(-1, -2)).transpose(2, 3))
         return sum(terms[1:], terms[0])
 
 
@@ -81,7 +81,7 @@ def tables(
             raise ValueError(f"relative_pos must have 2, 3 or 4 axes, not {positions.ndim}")
         pairs = positions.to(q.device, torch.long)
         pairs = pairs[:, None] if pairs.ndim == 3 else pairs[(None,) * (4 - pairs.ndim)]
-        both = torch.stack([pairs, pairs if query_of is None else -pairs.mT])
+        both = torch.stack([pairs, pairs if query_of is None else -pairs.transpose(2, 3)])
         columns = (both + span).clamp(0, 2 * span - 1).expand(2, *q.shape[:3], k.shape[2])
 
     c2p = None if key_of is None else _table(q, key_of(embeddings[None]) * scale)
@@ -101,10 +101,11 @@ def is_converted(encoder: Any, attention: type) -> bool:
 
 def _table(tokens: Tensor, projected: Tensor) -> Tensor:
     """Each of (batch, heads, n, size) times each of (1, embeddings, width), and spare columns."""
-    embeddings = split_heads(projected, tokens.shape[1])[0]
+    batch, heads, n, _ = tokens.shape
+    embeddings = split_heads(projected, heads)[0]
     # Rows that lie a power of two apart would all compete for the same cache sets.
-    right = F.pad(embeddings, (0, 0, 0, (16 - embeddings.shape[1]) % 32)).mT
-    left = tokens.transpose(0, 1).flatten(1, 2)  # the whole batch at once, and not a copy
+    right = F.pad(embeddings, (0, 0, 0, (16 - embeddings.shape[1]) % 32)).transpose(1, 2)
+    left = tokens.transpose(0, 1).reshape(heads, batch * n, -1)  # one product for the whole batch
     plain = tracing.can_read(left) and tracing.can_read(right)
     if plain and not (tracing.needs_grad(left, right) or torch.is_autocast_enabled("cpu")):
         # NumPy asks for huge pages. With torch's, page faults take as long as the product.
@@ -112,7 +113,7 @@ def _table(tokens: Tensor, projected: Tensor) -> Tensor:
         products = torch.bmm(left, right, out=torch.from_numpy(memory).view(left.dtype))
     else:
         products = left @ right
-    return products.unflatten(1, (tokens.shape[0], tokens.shape[2])).transpose(0, 1)
+    return products.view(heads, batch, n, products.shape[2]).transpose(0, 1)
 
 
 def _gather(table: Tensor, columns: Tensor) -> Tensor:

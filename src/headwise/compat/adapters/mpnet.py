@@ -66,7 +66,7 @@ class MPNetEncoder(original.MPNetEncoder):
             return super().compute_position_bias(x, position_ids, num_buckets)
         n = x.shape[1]
         buckets = self.relative_position_bucket(-distances(n, n, x.device), num_buckets=num_buckets)
-        return self.relative_attention_bias(buckets).T[None, None, None]
+        return self.relative_attention_bias(buckets).t()[None, None, None]
 
     def _is_converted(self) -> bool:
         blocks = [getattr(layer, "attention", None) for layer in self.layer]
