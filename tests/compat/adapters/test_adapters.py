@@ -251,7 +251,7 @@ def test_training_under_torch_compile(family):
 
 
 @each_family
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore")  # the exporter's, and NumPy's for log(0)
 def test_an_onnx_export_has_standard_operators(family):
     evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
     model, long = Encoding(tiny(family, num_hidden_layers=1)).eval(), text(tokens=40)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from headwise import autograd, functional, hooks, masks
+from headwise import functional, hooks, masks
+from headwise.autograd import onnx
 from headwise.core import tracing
 
 
@@ -50,7 +51,7 @@ def attend(
     rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
     mask, blind = _lower(visible, len(q))
     options: dict[str, Any] = {"mask": mask, "offset": 0, "scale": scale, "dropout": rate}
-    densely = with_weights or autograd.is_exporting_onnx()
+    densely = with_weights or onnx.is_exporting()
     if term is not None and runs_score_mod(q) and not densely:
         options["score_mod"] = term.score_mod
     elif term is not None:
