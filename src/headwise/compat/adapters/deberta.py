@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.models.deberta import modeling_deberta as original
 
 from headwise.compat.adapters import disentangled
-from headwise.compat.adapters.attention import Padding, attend, distances
+from headwise.compat.adapters.attention import Padding, attend
 from headwise.compat.adapters.disentangled import Buckets
 from headwise.layer import split_heads
 
@@ -39,21 +39,8 @@ class DisentangledSelfAttention(original.DisentangledSelfAttention):
         return attend(self, (q, k, v), scale, term, visible, output_attentions)
 
 
-class DebertaEncoder(original.DebertaEncoder):
-    def get_attention_mask(self, attention_mask: Tensor) -> Any:
-        if attention_mask.ndim == 2 and disentangled.is_converted(self, ATTENTION):
-            return Padding(attention_mask.bool(), hides_queries=True)
-        return super().get_attention_mask(attention_mask)
-
-    def get_rel_pos(
-        self, hidden_states: Tensor, query_states: Tensor | None = None, relative_pos: Any = None
-    ) -> Any:
-        if not self.relative_attention or relative_pos is not None:
-            return relative_pos
-        if not disentangled.is_converted(self, ATTENTION):
-            return super().get_rel_pos(hidden_states, query_states)
-        queries = hidden_states if query_states is None else query_states
-        return Buckets(distances(queries.shape[-2], hidden_states.shape[-2], queries.device))
+class DebertaEncoder(disentangled.Encoder, original.DebertaEncoder):
+    attention_class = DisentangledSelfAttention
 
 
 ATTENTION = DisentangledSelfAttention

@@ -40,21 +40,11 @@ class DisentangledSelfAttention(original.DisentangledSelfAttention):
         return attend(self, (q, k, v), scale, term, visible, output_attentions)
 
 
-class DebertaV2Encoder(original.DebertaV2Encoder):
-    def get_attention_mask(self, attention_mask: Tensor) -> Any:
-        if attention_mask.ndim == 2 and disentangled.is_converted(self, ATTENTION):
-            return Padding(attention_mask.bool(), hides_queries=True)
-        return super().get_attention_mask(attention_mask)
+class DebertaV2Encoder(disentangled.Encoder, original.DebertaV2Encoder):
+    attention_class = DisentangledSelfAttention
 
-    def get_rel_pos(
-        self, hidden_states: Tensor, query_states: Tensor | None = None, relative_pos: Any = None
-    ) -> Any:
-        if not self.relative_attention or relative_pos is not None:
-            return relative_pos
-        if not disentangled.is_converted(self, ATTENTION):
-            return super().get_rel_pos(hidden_states, query_states)
-        queries = hidden_states if query_states is None else query_states
-        return _buckets(self, queries, hidden_states)
+    def buckets(self, queries: Tensor, keys: Tensor) -> Buckets:
+        return _buckets(self, queries, keys)
 
 
 def _buckets(module: Any, queries: Tensor, keys: Tensor) -> Buckets:

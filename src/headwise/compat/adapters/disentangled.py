@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from headwise.compat.adapters.attention import Padding, pair_distances
+from headwise.compat.adapters.attention import Padding, distances, pair_distances
 from headwise.core import tracing
 from headwise.layer import split_heads
 
@@ -93,10 +93,30 @@ def visible_pairs(attention_mask: Tensor | Padding) -> Tensor | Padding:
     return attention_mask.bool() if isinstance(attention_mask, Tensor) else attention_mask
 
 
-def is_converted(encoder: Any, attention: type) -> bool:
-    """Whether every layer takes `Padding` and `Buckets`."""
-    blocks = [getattr(layer, "attention", None) for layer in encoder.layer]
-    return all(isinstance(getattr(x, "self", None), attention) for x in blocks)
+class Encoder:
+    """Mixed into an encoder, to skip its n x n tensors while every layer is an adapter."""
+
+    attention_class: type
+
+    def buckets(self, queries: Tensor, keys: Tensor) -> Buckets:
+        return Buckets(distances(queries.shape[-2], keys.shape[-2], queries.device))
+
+    def get_attention_mask(self: Any, attention_mask: Tensor) -> Any:
+        if attention_mask.ndim == 2 and self._is_converted():
+            return Padding(attention_mask.bool(), hides_queries=True)
+        return super().get_attention_mask(attention_mask)  # type: ignore[misc]
+
+    def get_rel_pos(
+        self: Any, hidden_states: Tensor, query_states: Any = None, relative_pos: Any = None
+    ) -> Any:
+        if self.relative_attention and relative_pos is None and self._is_converted():
+            queries = hidden_states if query_states is None else query_states
+            return self.buckets(queries, hidden_states)
+        return super().get_rel_pos(hidden_states, query_states, relative_pos)  # type: ignore[misc]
+
+    def _is_converted(self: Any) -> bool:
+        blocks = [getattr(layer, "attention", None) for layer in self.layer]
+        return all(isinstance(getattr(x, "self", None), self.attention_class) for x in blocks)
 
 
 def _table(tokens: Tensor, projected: Tensor) -> Tensor:
