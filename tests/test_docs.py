@@ -40,6 +40,16 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@each_page
+def test_links_to_headings(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+    links = re.findall(r"\]\(([\w/.-]*\.md)?#([^)]+)\)", page.read_text("utf-8"))
+    assert [x for x in links if x[1] not in anchors(page.parent / (x[0] or page.name))] == []
+
+
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda path: path.name)
 def test_docstrings(path):
     parts = path.relative_to(SOURCE.parent).with_suffix("").parts
