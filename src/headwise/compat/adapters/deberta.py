@@ -1,7 +1,5 @@
 """The first DeBERTa: one projection for q, k and v, and an embedding for each distance."""
 
-from typing import Any
-
 from torch import Tensor
 from transformers.models.deberta import modeling_deberta as original
 
