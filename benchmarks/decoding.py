@@ -51,8 +51,8 @@ def _paged(plan: Plan, dtype: str, heads_first: bool) -> Record:
 
 def _generate(plan: Plan, tokens: int) -> Record:
     """Each sample continues from one prefill's cache, which is of `generate`'s default class."""
-    ours, theirs = models._load(models.DECODER)
-    prompt, count = models._token_ids(1, tokens + 1), plan.tokens(NEW_TOKENS)
+    ours, theirs = models.load(models.DECODER)
+    prompt, count = models.token_ids(1, tokens + 1), plan.tokens(NEW_TOKENS)
     with torch.no_grad():
         cache = ours(prompt[:, :-1], logits_to_keep=1).past_key_values
 

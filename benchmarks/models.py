@@ -17,7 +17,6 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_PROMPT = 8000
 WARM_UP_TOKENS = 256  # for the rows whose one call takes many seconds
-DECODED_TOKENS = 4
 # Beyond these, the default configs have the base models' sizes.
 MPNET = {"max_position_embeddings": 514}
 DEBERTA_V3 = {
@@ -40,8 +39,6 @@ def models(plan: Plan) -> list[Job]:
     return [
         Job("minilm", partial(_encode, plan)),
         Job("minilm-training", partial(_train, plan)),
-        Job("smollm2-decode-long", partial(_decode, plan, plan.tokens(LONG_PROMPT))),
-        Job("smollm2-decode-short", partial(_decode, plan, 20)),
         Job("mpnet", partial(_mpnet, plan)),
         Job("deberta", partial(_deberta, plan, 8, plan.tokens(384))),
         Job("deberta-long", partial(_deberta, plan, 1, plan.tokens(2048))),
@@ -57,7 +54,7 @@ def long_prefill(plan: Plan) -> list[Job]:
 def _encode(plan: Plan) -> Record:
     longest = plan.tokens(512)
     batch = _padded_texts(16, longest)
-    ours, theirs = (partial(_encoding, batch, model) for model in _load(ENCODER))
+    ours, theirs = (partial(_encoding, batch, model) for model in load(ENCODER))
     times = timing.compare(ours, theirs, plan.pairs)
     inputs = f"all-MiniLM-L6-v2, inference on 16 padded texts of up to {longest} tokens"
     return {"inputs": inputs, "tokens": int(batch["attention_mask"].sum()), **times}
@@ -66,7 +63,7 @@ def _encode(plan: Plan) -> Record:
 def _train(plan: Plan) -> Record:
     longest = plan.tokens(512)
     batch, small = _padded_texts(8, longest), _padded_texts(2, min(longest, WARM_UP_TOKENS))
-    both = _load(ENCODER)
+    both = load(ENCODER)
     with torch.no_grad():  # before dropout is on, since the two drop different weights
         timing.check_agreement(*(_encoding(small, model) for model in both))
 
@@ -88,25 +85,9 @@ def _prefill(plan: Plan) -> Record:
     def logits(ids: Tensor, model: Any) -> Tensor:
         return model(ids, logits_to_keep=1).logits
 
-    prompt = _token_ids(1, tokens := plan.tokens(LONG_PROMPT))
-    times = _compare_slow(logits, _load(DECODER), prompt[:, :WARM_UP_TOKENS], prompt, plan)
+    prompt = token_ids(1, tokens := plan.tokens(LONG_PROMPT))
+    times = _compare_slow(logits, load(DECODER), prompt[:, :WARM_UP_TOKENS], prompt, plan)
     return {"inputs": f"SmolLM2-135M, time to first token, {tokens:,}-token prompt", **times}
-
-
-@torch.no_grad()
-def _decode(plan: Plan, tokens: int) -> Record:
-    ours, theirs = _load(DECODER)
-    prompt, following = _token_ids(1, tokens + DECODED_TOKENS).split([tokens, DECODED_TOKENS], 1)
-    cache = ours(prompt, logits_to_keep=1).past_key_values  # one prefill serves every sample
-
-    def decode(model: Any) -> Tensor:
-        logits = [model(token, past_key_values=cache).logits for token in following.split(1, 1)]
-        cache.crop(-DECODED_TOKENS)
-        return torch.cat(logits)
-
-    times = timing.compare(partial(decode, ours), partial(decode, theirs), plan.pairs)
-    inputs = f"SmolLM2-135M, decoding, {tokens:,}-token prompt"
-    return {"inputs": inputs, "tokens": DECODED_TOKENS, **times}
 
 
 def _mpnet(plan: Plan) -> Record:
@@ -116,7 +97,7 @@ def _mpnet(plan: Plan) -> Record:
 
 
 def _deberta(plan: Plan, count: int, tokens: int) -> Record:
-    ids = _token_ids(count, tokens)
+    ids = token_ids(count, tokens)
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     inputs = f"DeBERTa-v3-base's shape, {count} x {tokens:,} tokens"
     return _against_eager(plan, "deberta-v2", DEBERTA_V3, batch, inputs)
@@ -170,7 +151,7 @@ def _compare_slow(
     return times
 
 
-def _load(name: str) -> tuple[Any, Any]:
+def load(name: str) -> tuple[Any, Any]:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -191,8 +172,8 @@ def _encoding(texts: dict[str, Tensor], model: Any) -> Tensor:
 
 def _padded_texts(count: int, longest: int) -> dict[str, Tensor]:
     real = torch.arange(longest) < torch.from_numpy(spread_lengths(count, longest))[:, None]
-    return {"input_ids": _token_ids(count, longest) * real, "attention_mask": real.long()}
+    return {"input_ids": token_ids(count, longest) * real, "attention_mask": real.long()}
 
 
-def _token_ids(*shape: int) -> Tensor:
+def token_ids(*shape: int) -> Tensor:
     return torch.randint(1000, 20000, shape, generator=torch.Generator().manual_seed(0))

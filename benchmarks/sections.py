@@ -27,6 +27,7 @@ def _seeing(plan: Plan) -> list[Job]:
         ),
         Job("survey-memory", partial(seeing.survey_memory, tokens)),
         Job("explorer", partial(seeing.explorer_opening, tokens)),
+        Job("attribute", partial(seeing.attribution_time, plan.tokens(1_000), plan.pairs)),
         Job("survey", partial(seeing.survey_time, tokens, plan.pairs)),
     ]
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from headwise.cache import KVCache as KVCache
     from headwise.compat.acceleration import accelerate as accelerate
     from headwise.compat.acceleration import restore as restore
-    from headwise.compat.installation import install as install
+    from headwise.compat.installation.entry import install as install
     from headwise.heads.attribution import attribute as attribute
     from headwise.heads.interventions import ablate as ablate
     from headwise.heads.interventions import edit as edit
@@ -52,11 +52,11 @@ _LAZY_NAMES = {
     "check": "tutorial.grader.grading",
     "edit": "heads.interventions",
     "explain": "tutorial.explain",
-    "install": "compat.installation",
-    "load_ipython_extension": "compat.installation",
+    "install": "compat.installation.entry",
+    "load_ipython_extension": "compat.installation.entry",
     "restore": "compat.acceleration",
     "survey": "heads.survey",
-    "unload_ipython_extension": "compat.installation",
+    "unload_ipython_extension": "compat.installation.entry",
 }
 
 

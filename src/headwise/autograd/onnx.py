@@ -15,7 +15,7 @@ from torch import Tensor
 from headwise.core import arrays, tracing
 from headwise.core.mask import as_mask
 from headwise.core.options import Options
-from headwise.core.spans import UNBOUNDED, Rule
+from headwise.core.spans import UNBOUNDED, Rule, packed_reach
 
 
 def is_exporting() -> bool:
@@ -77,10 +77,11 @@ def _visible(rule: Rule, scores: Tensor, queries: Tensor, positions: Tensor, key
     def per_key(x: Tensor) -> Tensor:
         return x if x.ndim == 1 else x[:, None, None] if scores.ndim > 3 else x[0]
 
-    if rule.kind == "window":
-        left, right = rule.numbers
-        ahead = keys - positions
+    def in_window(ahead: Tensor, left: int, right: int) -> Tensor:
         return ahead <= right if left == UNBOUNDED else (ahead <= right) & (ahead >= -left)
+
+    if rule.kind == "window":
+        return in_window(keys - positions, *rule.numbers)
     if rule.kind in ("lengths", "prefix"):
         return keys < _per_entry((*rule.numbers, *given)[0], scores)
     if rule.kind == "padding":
@@ -91,14 +92,12 @@ def _visible(rule: Rule, scores: Tensor, queries: Tensor, positions: Tensor, key
         ids, is_own = per_key(given[0]), positions == keys
         own_ids = (ids * is_own).sum(-1, keepdim=True)
         return (ids == own_ids) & (is_own.sum(-1, keepdim=True) > 0)
-    if rule.kind == "packed":
+    if rule.kind in ("packed", "packed_window"):
         cu_q, cu_k = given[0].long(), given[-1].long()
         end = (queries >= cu_q).sum(-1, keepdim=True)  # of each query's sequence, in cu_q
         same = (end == (keys[:, None] >= cu_k).sum(-1)) & (keys < cu_k[-1])
-        if not rule.numbers[0]:
-            return same
         shift = torch.cat([cu_k - cu_q, cu_q[:1]])
-        return same & (keys <= queries + shift[end])
+        return same & in_window(keys - (queries + shift[end]), *packed_reach(rule))
     raise NotImplementedError(f"masks.{rule.kind} cannot be exported to ONNX; pass a boolean array")
 
 

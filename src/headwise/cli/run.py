@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from headwise.cli.console import flag, progress
-from headwise.compat import workers
+from headwise.compat.installation import workers
 
 # From the first argument that is not ours, all are Python's.
 SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}

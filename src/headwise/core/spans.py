@@ -273,15 +273,17 @@ def _packed(rule: Rule, frame: Frame) -> Term:
         raise ShapeError(
             f"masks.packed needs cu_k when n_q ({frame.n_q}) and n_k ({frame.n_k}) differ"
         )
-    window = UNBOUNDED, 0 if rule.numbers[0] else UNBOUNDED
-    return _packed_window(rule._replace(numbers=window), frame)
-
-
-def _packed_window(rule: Rule, frame: Frame) -> Term:
     cu_q, cu_k = boundaries(rule.arrays[0], rule.arrays[-1], frame)
     if len(cu_q) == 1:
         return Term(None, frame.space.number(0))
-    return in_sequences(cu_q, cu_k[:-1], cu_k[1:], rule.numbers, frame)
+    return in_sequences(cu_q, cu_k[:-1], cu_k[1:], packed_reach(rule), frame)
+
+
+def packed_reach(rule: Rule) -> tuple[int, ...]:
+    """How far a query sees to each side within its sequence."""
+    if rule.kind == "packed_window":
+        return rule.numbers
+    return UNBOUNDED, 0 if rule.numbers[0] else UNBOUNDED
 
 
 def in_sequences(
@@ -366,7 +368,7 @@ _LOWERINGS: dict[str, Callable[[Rule, Frame], Term]] = {
     "padding": _padding,
     "documents": _documents,
     "packed": _packed,
-    "packed_window": _packed_window,
+    "packed_window": _packed,
     "array": _array,
     "custom": _custom,
 }

@@ -106,7 +106,7 @@ def row_limits(isa: Isa) -> tuple[int, int]:
 def as_padded(sizes: Sizes, row_bounds: np.ndarray) -> Sizes:
     """A varlen call's sequences, as if each had as many queries as the longest."""
     rows = np.diff(row_bounds)
-    return sizes._replace(lead=(np.count_nonzero(rows),), n_q=int(rows.max()) // sizes.group)
+    return sizes._replace(lead=(int(np.count_nonzero(rows)),), n_q=int(rows.max()) // sizes.group)
 
 
 def varlen_blocks(row_bounds: np.ndarray, block_rows: int) -> np.ndarray:

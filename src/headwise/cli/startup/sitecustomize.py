@@ -21,7 +21,7 @@ class _InstallOnImport:
             return None
         self.done = True
         try:
-            from headwise.compat import workers
+            from headwise.compat.installation import workers
         except ImportError:  # the Python of another environment
             return None
         workers.install_from(_SETTINGS)

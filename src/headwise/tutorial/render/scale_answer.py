@@ -65,7 +65,9 @@ def _on_this_layer(screen: Screen, record: TraceRecord) -> None:
     own = "sqrt(d_k)" if is_usual_scale(call.options.scale, d_k) else "its own"
     if own == "its own":
         factors[own] = call.options.scale
-    rows = [("divided by", "factor", "std", "largest weight", "gradient", "")]
+    rows: list[tuple[str, ...]] = [
+        ("divided by", "factor", "std", "largest weight", "gradient", "")
+    ]
     for name, factor in factors.items():
         steps = reference.attention(call.with_options(scale=factor, dropout=0.0))
         found = _measure(steps.scaled[real][visible], steps.weights[real][choosing])

@@ -214,7 +214,7 @@ def _masking(masked: np.ndarray, setting: Setting, call: Problem) -> str:
     parts = ["every later token"] * bool(later) + ["the padding"] * bool(padding)
     if other:
         parts.append(
-            count(other, "other score") if parts else f"{other:,} of {found.size:,} scores"
+            count(int(other), "other score") if parts else f"{other:,} of {found.size:,} scores"
         )
     if not parts:
         return f"{rule} Here nothing is hidden."

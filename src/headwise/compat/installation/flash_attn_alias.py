@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from headwise.compat.import_hooks import add_finder
+from headwise.compat.installation.import_hooks import add_finder
 from headwise.core import tracing
 
 _PACKAGES = "flash_attn", "flash_attn.layers"
@@ -70,7 +70,7 @@ class _Finder:
 def _counting(function: Callable[..., Any]) -> Callable[..., Any]:
     import torch
 
-    from headwise.compat import takeovers
+    from headwise.compat.installation import takeovers
 
     parameters = list(inspect.signature(function).parameters)
     keys = next(x for x in parameters if x in ("qkv", "kv", "k", "k_cache"))

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from headwise.compat import takeovers
-from headwise.compat.import_hooks import when_imported
+from headwise.compat.installation import takeovers
+from headwise.compat.installation.import_hooks import when_imported
 
 _FUNCTIONS = [
     ("torch.nn.functional", "multi_head_attention_forward", takeovers.multihead_forward),

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from headwise.compat import installation
-from headwise.compat.usage import CallKind, Tally, Usage
+from headwise.compat.installation import entry
+from headwise.compat.installation.usage import CallKind, Tally, Usage
 
 NO_FLASH_ATTN = "HEADWISE_RUN_NO_FLASH_ATTN"
 REPORT_FOLDER = "HEADWISE_RUN_REPORT"
@@ -16,7 +16,7 @@ REPORT_FOLDER = "HEADWISE_RUN_REPORT"
 
 def install_from(environment: Mapping[str, str]) -> None:
     folder = environment.get(REPORT_FOLDER)
-    installation.start(_SavedUsage(folder) if folder else Usage(), NO_FLASH_ATTN not in environment)
+    entry.start(_SavedUsage(folder) if folder else Usage(), NO_FLASH_ATTN not in environment)
 
 
 def collect(folder: str) -> Usage:

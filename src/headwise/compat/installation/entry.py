@@ -1,4 +1,4 @@
-"""Putting a whole process's attention on the kernels."""
+"""Installing and removing. Installations nest, and share their changes to the process."""
 
 import threading
 import warnings
@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from headwise.compat import flash_attn_alias, usage
-from headwise.compat.import_hooks import when_imported
-from headwise.compat.usage import Usage
+from headwise.compat.installation import flash_attn_alias, usage
+from headwise.compat.installation.import_hooks import when_imported
+from headwise.compat.installation.usage import Usage
 from headwise.core import versions
 
 __all__ = ["install"]
@@ -86,7 +86,7 @@ def _patch_torch(undo: ExitStack) -> None:
         except ImportError as error:  # the program works without us
             warnings.warn(f"headwise leaves attention to torch: {error}", stacklevel=1)
             return
-        from headwise.compat import patches
+        from headwise.compat.installation import patches
 
         patches.apply(undo)
 

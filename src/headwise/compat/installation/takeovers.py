@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from headwise import functional, fused, masks
-from headwise.compat import routing, usage
+from headwise.compat import routing
+from headwise.compat.installation import usage
+from headwise.compat.installation.usage import CallKind
 from headwise.compat.routing import SdpaCall, runs_while_compiling
-from headwise.compat.usage import CallKind
 from headwise.core import tracing
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default

@@ -1,0 +1,1 @@
+"""`install` and `headwise run`: putting a whole process's attention on the kernels."""
