@@ -54,7 +54,7 @@ $(FLOORS)/installed: pyproject.toml requirements-floors.txt
 	$(PYTHON) -m venv $(FLOORS)
 	grep -v '^triton' requirements-floors.txt > $(FLOORS)/constraints.txt
 	$(FLOORS)/bin/pip install --quiet --no-compile -c $(FLOORS)/constraints.txt -e '.[serve]' \
-		httpx hypothesis playwright pytest
+		httpx hypothesis playwright psutil pytest
 	$(FLOORS)/bin/pip install --quiet -c requirements-floors.txt --upgrade --no-deps \
 		--target $(FLOORS)/triton triton
 	@touch $@

@@ -228,7 +228,7 @@ def _models(*sections: Records) -> str:
         return [r["row"], r["inputs"], *cells, _ratio(r)]
 
     lines = [line(r) for records in sections for r in records]
-    return _table(["Row", "Work", "headwise", "Without it", "Ratio"], lines)
+    return _table(["Row", "Work", "headwise", "Without headwise", "Ratio"], lines)
 
 
 def _costs(*sections: Records) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from headwise.core.errors import ShapeError, needs_extra
+from headwise.core.pages import ranges
 
 with needs_extra("torch"):
     import torch
@@ -76,5 +77,4 @@ def _used_keys(cu_seq_k: Any, seqused_k: Tensor) -> Tensor:
         raise ShapeError(
             f"seqused_k is {used.tolist()}, but cu_seq_k gives sequences of {room.tolist()} keys"
         )
-    skipped = bounds[:-1] - (used.cumsum() - used)
-    return torch.from_numpy(np.arange(used.sum()) + skipped.repeat(used))
+    return torch.from_numpy(ranges(bounds[:-1], bounds[:-1] + used)[1])
