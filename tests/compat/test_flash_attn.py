@@ -109,6 +109,15 @@ def test_varlen(seed):
     assert_close((from_pages[:2], packed[:2]), ((out, lse), (out, lse)))
 
 
+def test_varlen_ignores_the_default_device():
+    q, bounds = torch.randn(9, HEADS, SIZE), cumulative([1, 8])
+    call = q, q, q, bounds, bounds, 8, 8
+    expected = flash.flash_attn_varlen_func(*call, return_attn_probs=True)
+    with torch.device("meta"):
+        actual = flash.flash_attn_varlen_func(*call, return_attn_probs=True)
+    assert_close(actual[:2], expected[:2], rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("n_q", [1, 80])
 def test_pages_are_read_in_place_and_in_one_launch(n_q, monkeypatch):
     launches, run = [], threads.run

@@ -14,6 +14,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import headwise
 
@@ -75,14 +76,34 @@ def test_autocast():
     assert_close(out.float(), sdpa(Q, K, V), rtol=0, atol=0.03)
 
 
-def test_a_program_may_overwrite_what_torch_does_not_save():
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_program_may_overwrite_what_torch_does_not_save(dtype):
     def run():
-        q, visible = Q.clone().requires_grad_(), torch.ones(9, 9, dtype=torch.bool).tril()
-        out = sdpa(q[0], K[0], V[0], visible).mul_(2)
-        visible.fill_(True)
-        return torch.autograd.grad(out.square().sum(), q)
+        leaf, mask = Q.clone().requires_grad_(), torch.ones(9, 9, dtype=dtype).tril()
+        q, k = leaf[0] * 1, K[0].clone()
+        out = sdpa(q, k, V[0], mask).mul_(2)
+        for x in q, k, mask:
+            x.fill_(1)
+        return torch.autograd.grad(out.square().sum(), leaf)
 
     taken_over(run)
+
+
+def test_training_with_a_mask_that_was_cached_in_inference_mode():
+    with torch.inference_mode():
+        mask = torch.ones(9, 9).tril()
+    q = Q[0].clone().requires_grad_()
+    taken_over(lambda: torch.autograd.grad(sdpa(q, K[0], V[0], mask).square().sum(), q))
+
+
+def test_flops_are_counted_as_without_headwise():
+    def run():
+        with FlopCounterMode(display=False) as counter:
+            sdpa(Q[0], K[0], V[0])
+        return counter.get_total_flops()
+
+    flops, _, _ = taken_over(run, 0, {"FlopCounterMode counts torch's operators": 1})
+    assert flops == 4 * Q[0].numel() * 9
 
 
 class Tagged(torch.Tensor):

@@ -55,8 +55,8 @@ def obstacle(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> str 
 def run(call: SdpaCall, attention: Callable[..., Any] = functional.attention) -> Tensor:
     query, key, value, mask, dropout, causal, scale, grouped = call
     saved = tracing.needs_grad(query, key, value, mask)
-    if saved and type(mask) is Tensor and mask.dtype == torch.bool and not tracing.is_tracing():
-        mask = unexpanded(mask).clone()  # torch keeps a copy, so a program may reuse the mask
+    if saved and not tracing.is_tracing():
+        query, key, value, mask = _with_copies(call)
     q, k, v = sdpa._match_heads(query, key, value, grouped)
     out = attention(q, k, v, scale=scale, dropout=dropout, **sdpa._as_options(mask, causal))
     if not saved and out.is_contiguous() and query.is_contiguous():
@@ -101,6 +101,15 @@ def as_heads(call: SdpaCall) -> tuple[SdpaCall, tuple[int, ...]]:
         mask = folded(mask)
     q, k, v = map(folded, call[:3])
     return call._replace(query=q, key=k, value=v, attn_mask=mask), lead
+
+
+def _with_copies(call: SdpaCall) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Copy what torch would not save for backward, since the program may overwrite it."""
+    q, k, v, mask = call[:4]
+    fused = _torch_would_fuse(call)
+    if mask is not None and type(mask) in _PLAIN and (mask.dtype == torch.bool or not fused):
+        mask = unexpanded(mask).clone()
+    return (q, k, v, mask) if fused else (q.clone(), k.clone(), v.clone(), mask)
 
 
 def _torch_would_fuse(call: SdpaCall) -> bool:

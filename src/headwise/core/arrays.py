@@ -128,7 +128,7 @@ def to_tensor(x: Any) -> Array:
     stored = _stored(array)
     if not array.flags.writeable or min(array.strides, default=0) < 0:  # torch takes neither
         stored = stored.copy()
-    return torch.as_tensor(stored).expand(array.shape)
+    return torch.as_tensor(stored, device="cpu").expand(array.shape)
 
 
 def snapshot(x: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from headwise import functional, fused, masks
 from headwise.compat import routing
@@ -146,7 +147,14 @@ def _obstacle(*tensors: Tensor) -> str | None:
             return "the program is being exported or traced"
         if not tracing.is_dynamo() and torch._C._are_functorch_transforms_active():
             return "a torch.func transform"
+        if not tracing.is_dynamo() and _is_counting_flops():
+            return "FlopCounterMode counts torch's operators"
     return routing.obstacle(*tensors)
+
+
+def _is_counting_flops() -> bool:
+    modes = _get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
 def _record(start: float, reason: str, function: str, query: Tensor, keys: int, mask: str) -> None:
