@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from compat.adapters.test_adapters import tiny as adaptable
 from compat.transformers.pairs import assert_near, assert_same_as_eager, kernel_calls, text, tiny
 from torch import nn
 
@@ -62,7 +63,7 @@ def test_accelerated_restores_the_model_even_after_an_error(already):
 def test_restore_undoes_every_kind_of_conversion(clone):
     model = mixed()
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-    model.update({"eager": tiny("llama"), "adapted": tiny("mpnet")})
+    model.update({"eager": tiny("llama"), "adapted": adaptable("MPNet")})
     model.update({"nesting": nn.TransformerEncoder(layer, 1)})
     model["drop-in"] = headwise.compat.MultiheadAttention(8, 2)
     before, names = state(model), [set(vars(module)) for module in model.modules()]

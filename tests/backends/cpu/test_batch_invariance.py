@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from backends.cpu.probe import BFLOAT16_MODES
 from cases import FLOATS, laid_out
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,7 +21,7 @@ PADDINGS = "lengths", "padding", "array", "bias", "custom"
 seeds = st.lists(st.booleans(), min_size=32, max_size=32).map(lambda bits: [*map(int, bits)])
 
 
-@pytest.fixture(params=["off", "emulate"])
+@pytest.fixture(params=["off", BFLOAT16_MODES[-1]])
 def dtypes(request, monkeypatch):
     monkeypatch.setenv("HEADWISE_BF16", request.param)
     isa.bfloat16_mode.cache_clear()

@@ -62,7 +62,10 @@ def test_the_dot_product_adds_the_high_halves_first_and_flushes_denormals(width,
     total, x, y = numbers[:, 0].float(), numbers[:, 1:3].bfloat16(), numbers[:, 3:].bfloat16()
     wanted = flush(total)
     for half in 1, 0:  # float64 holds the product exactly
-        wanted = flush((wanted + flush(x[:, half].double()) * flush(y[:, half].double())).float())
+        exact = wanted + flush(x[:, half].double()) * flush(y[:, half].double())
+        if mode == "native":  # x86 detects underflow after rounding with an unbounded exponent
+            exact = torch.where((exact * 2.0**64).float().abs() < TINY * 2.0**64, exact * 0, exact)
+        wanted = flush(exact.float())
     run(dot, mode, total=total, x=x, y=y)
     assert_same(total, wanted)
     assert total[-1] == 2.0**-24

@@ -1,7 +1,8 @@
 """Pairs of bfloat16s in 32-bit words, and the two AVX512-BF16 instructions that work on them.
 
 Each instruction also has an emulation, which follows its definition in Intel's manual and runs on
-any CPU. Nothing outside this file differs between the two.
+any CPU. Nothing outside this file differs between the two. Their bits are the same, but for a sum
+just under 2**-126, which the instruction flushes and the emulation may round up.
 """
 
 from typing import Any
