@@ -10,7 +10,7 @@ from typing import Any
 from ..abi import ForwardArgs, Params
 from ..isa import DECODE_KEY_BLOCK
 from ..jit.bfloat16 import if_paired
-from ..jit.pointers import at, on_stack, prefetch
+from ..jit.pointers import at, on_stack
 from ..jit.routines import inlined, routine
 from .decode_products import multiply, multiply_copy, tile_parts, tile_rows
 from .forward import (
@@ -27,15 +27,14 @@ from .keys import LIST_SIZE, list_keys, locate_keys
 from .mask import visible_keys
 from .operands import fill, locate
 from .pairs import n_pairs, read_query_pairs
-from .prefetch import N_STREAMS
+from .prefetch import next_run
 from .scores import EMPTY, FULL, finish_scores, next_block, prepare_scores, scale_product
 from .softmax import finalize_softmax
 from .tiles import Tile, Workspace, allocate_workspace, padded, read_lanes, tile_at, write_lanes
 
 ARGS = ForwardArgs
-_MEMORY_PAGE = 4096
+_LEAD_BYTES = 2**13
 _CHUNK_BYTES, _MIN_CHUNK = 2**15, 8  # rows a memory page apart share a set of the L1 cache
-_CHUNKS_AHEAD = 2
 
 
 @inlined
@@ -69,22 +68,21 @@ def _fetch(
 ) -> None:
     """Have the coming products fetch these rows of K or V, for all the job's heads."""
     x, d = (params.v, params.d_v) if values else (params.k, params.d_k)
-    streams, table = work.streams, work.prefetches.lines.scalars.int64
-    each, count = (max(n, 0) + N_STREAMS - 1) // N_STREAMS, 0
-    row_bytes = (params.job_heads - 1) * x.head_step + d * x.column_step
-    # Rows that follow one another in memory make one long row.
-    joined = each if x.row_step == row_bytes and params.page_size % max(each, 1) == 0 else 1
-    while count * joined < each:
-        for stream in range(N_STREAMS):
-            row = key + min(stream * each + count * joined, n - 1)
-            table[count * N_STREAMS + stream] = locate_keys(params, x, entry, head, row, 1)[0]
+    stream, table = work.stream, work.prefetches.lines.scalars.int64
+    row_bytes, count = (params.job_heads - 1) * x.head_step + d * x.column_step, 0
+    # Rows that follow one another in memory make one run.
+    joined = max(min(n, params.page_size) if params.page_size else n, 1)
+    crosses_pages = params.page_size > 0 and (params.page_size % joined != 0 or key % joined != 0)
+    if crosses_pages or x.row_step != row_bytes:
+        joined = 1
+    while count * joined < n:
+        table[count] = locate_keys(params, x, entry, head, key + count * joined, 1)[0]
         count += 1
-    streams.table, streams.table_end = table.address, (table + count * N_STREAMS).address
-    streams.offset, streams.row_bytes = 0, joined * row_bytes
-    # Ask for each memory page now, so that the TLB misses overlap.
-    for page in range((min(streams.row_bytes, _CHUNK_BYTES) + _MEMORY_PAGE - 1) // _MEMORY_PAGE):
-        for stream in range(count * N_STREAMS):
-            prefetch(table[stream] + page * _MEMORY_PAGE)
+    if count:
+        table[count] = locate_keys(params, x, entry, head, min(key + n, params.n_k - 1), 1)[0]
+    stream.table, stream.table_end = table.address, (table + count).address
+    stream.run_bytes, stream.lead = joined * row_bytes, min(_LEAD_BYTES, joined * row_bytes)
+    next_run(stream)
 
 
 @inlined
@@ -123,7 +121,7 @@ def _multiply_block(
     )
     list_keys(params, addresses, x, leader.entry, leader.first_head, start, n)
     for part in range((n + chunk - 1) // chunk):
-        place = (part + _CHUNKS_AHEAD) * chunk + (DECODE_KEY_BLOCK if values else 0)
+        place = (part + 1) * chunk + (DECODE_KEY_BLOCK if values else 0)
         _fetch_chunk(args, work, place, start, following, stop)
         for head in range(params.job_heads):
             for index in range(head * per_head, (head + 1) * per_head):

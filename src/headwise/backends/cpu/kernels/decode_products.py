@@ -13,7 +13,7 @@ from ..jit.routines import inlined, routine, separate
 from ..jit.simd import add_outer, fma, sum_fours
 from .keys import LIST_SIZE, read_keys
 from .pairs import n_pairs, read_head_pairs
-from .prefetch import Streams, advance
+from .prefetch import Stream, fetch, take
 from .tiles import Tile, Workspace, padded
 
 _UNROLL = 8  # keys between two rounds of prefetches
@@ -38,15 +38,16 @@ def _qk(queries: int, keys: int) -> Any:
 
     @inlined
     def multiply(
-        scores: Rows, q: Rows, d: int, k: Rows, addresses: Scalars, n: int, ahead: Streams
+        scores: Rows, q: Rows, d: int, k: Rows, addresses: Scalars, n: int, ahead: Stream
     ) -> None:
-        q_step, owed = padded(d) * q.scalars.row_bytes, 0
+        q_step = padded(d) * q.scalars.row_bytes
         registers = (d + q.lanes - 1) // q.lanes
         for group in range((n + keys - 1) // keys):
             j, sums = group * keys, zeros(q, n_sums)
             firsts = load_many(addresses + j, 8, keys, n - j)
-            owed = advance(ahead, owed + keys * registers * k.row_bytes)
+            places = take(ahead, keys * registers * k.row_bytes)
             for i in range(registers):
+                fetch(places, i * keys * k.row_bytes, keys * k.row_bytes)
                 q_parts = load_many(q + i, q_step, queries, queries)
                 sums = add_outer(sums, load_each(k + i, firsts), q_parts)
             totals = sum_fours(sums)
@@ -76,18 +77,19 @@ def _pv(queries: int, strips: int) -> Any:
 
     @inlined
     def multiply(
-        params: Params, tile: Tile, v: Rows, addresses: Scalars, skip: int, n: int, ahead: Streams
+        params: Params, tile: Tile, v: Rows, addresses: Scalars, skip: int, n: int, ahead: Stream
     ) -> None:
         out, unfinished, rescale, weights = tile_parts(params, tile)
-        saved, weights, owed = unfinished.registers, weights + skip, 0
+        saved, weights = unfinished.registers, weights + skip
         registers = (params.d_v + saved.lanes - 1) // saved.lanes
         for group in range((registers + strips - 1) // strips):
             i, sums, kept = group * strips, zeros(saved, n_sums), saved + group * n_sums
             if skip:
                 sums = load_many(kept, kept.row_bytes, n_sums, n_sums)
             for chunk in range(n // _UNROLL):
-                owed = advance(ahead, owed + _UNROLL * strips * v.row_bytes)
+                places = take(ahead, _UNROLL * strips * v.row_bytes)
                 for step in range(_UNROLL):
+                    fetch(places, step * strips * v.row_bytes, strips * v.row_bytes)
                     j = chunk * _UNROLL + step
                     sums = add_key(sums, weights + j, v + i, addresses[j], registers - i)
             for j in range(n - n % _UNROLL, n):
@@ -123,13 +125,13 @@ def _product(
     """Row j is `addresses[j]` bytes after `x`."""
     q, scores = tile.q.registers, tile_parts(params, tile)[3] + skip
     if values and tile.size == 1:
-        _pv_one(params, tile, x, addresses, skip, n, work.streams)
+        _pv_one(params, tile, x, addresses, skip, n, work.stream)
     elif values:
-        _pv_four(params, tile, x, addresses, skip, n, work.streams)
+        _pv_four(params, tile, x, addresses, skip, n, work.stream)
     elif tile.size == 1:
-        _qk_one(scores, q, params.d_k, x, addresses, n, work.streams)
+        _qk_one(scores, q, params.d_k, x, addresses, n, work.stream)
     else:
-        _qk_four(scores, q, params.d_k, x, addresses, n, work.streams)
+        _qk_four(scores, q, params.d_k, x, addresses, n, work.stream)
 
 
 @routine
@@ -197,9 +199,9 @@ def _multiply_pairs(
         for j in range(n):
             addresses[j] = j * work.key_pitch * q.scalars.row_bytes
     if tile.size == 1:
-        _qk_one(scores, q, n_pairs(d), k, addresses, n, work.streams)
+        _qk_one(scores, q, n_pairs(d), k, addresses, n, work.stream)
     else:
-        _qk_four(scores, q, n_pairs(d), k, addresses, n, work.streams)
+        _qk_four(scores, q, n_pairs(d), k, addresses, n, work.stream)
 
 
 multiply = if_paired(_multiply_pairs, _multiply_floats)

@@ -3,7 +3,7 @@
 A core can wait for only a few cache lines at once, so a burst of prefetches stalls it as loads do.
 Routines queue the lines that they will soon need, and the GEMM issues a few at each register tile.
 
-Decoding reads too much for a queue. It fetches its coming keys as `Streams`.
+Decoding reads too much for a queue. It fetches its coming keys as a `Stream`.
 """
 
 from ..abi import Operand, Struct, struct
@@ -14,7 +14,6 @@ from .operands import CACHE_LINE
 
 CAPACITY = 2048  # a power of two
 _MIN_RATE = 4
-N_STREAMS = 4  # a CPU's own prefetcher follows each, and four measure faster than two or sixteen
 
 
 @struct
@@ -28,29 +27,55 @@ class PrefetchQueue(Struct):
 
 
 @struct
-class Streams(Struct):
-    """Rows of memory that are fetched N_STREAMS at a time, each from its start to its end."""
+class Stream(Struct):
+    """Runs of memory, all of one length, that are fetched in order."""
 
-    table: int  # the address of the current ones' addresses
-    table_end: int
-    offset: int
-    row_bytes: int
+    cursor: int
+    end: int  # of the current run
+    gap: int  # from there to the start of the next
+    table: int  # the address of the next run's address
+    table_end: int  # the last entry is only a run to lead into
+    run_bytes: int
+    lead: int  # bytes from the cursor to where a line is first asked for
 
 
 @inlined
-def advance(streams: Streams, owed: int) -> int:
-    """Fetch about as many bytes as are owed. Returns how many still are."""
-    while owed >= N_STREAMS * CACHE_LINE:
-        rows, offset = at(streams.rows.scalars.int64, streams.table), streams.offset
-        if rows.address >= streams.table_end:
-            return 0
-        for stream in range(N_STREAMS):
-            prefetch(rows[stream] + offset)
-        offset, owed = offset + CACHE_LINE, owed - N_STREAMS * CACHE_LINE
-        if offset >= streams.row_bytes:
-            streams.table, offset = (rows + N_STREAMS).address, 0
-        streams.offset = offset
-    return owed
+def next_run(stream: Stream) -> None:
+    """`end` is 0 after the last run."""
+    starts = at(stream.rows.scalars.int64, stream.table)
+    if starts.address < stream.table_end:
+        stream.cursor, stream.end = starts[0], starts[0] + stream.run_bytes
+        stream.gap, stream.table = starts[1] - stream.end, (starts + 1).address
+    else:
+        stream.cursor = stream.end = 0
+
+
+@inlined
+def take(stream: Stream, size: int) -> tuple[int, int]:
+    """Where the caller should `fetch` the next `size` bytes.
+
+    Bytes that reach a run's end are fetched here, and the caller gets an address that is cached.
+    """
+    cursor = stream.cursor
+    if cursor + size < stream.end:
+        stream.cursor, lead = cursor + size, cursor + stream.lead
+        return cursor, lead + (stream.gap if lead >= stream.end else 0)
+    while size > 0 and stream.end:
+        for _ in range(min(size, stream.end - stream.cursor + CACHE_LINE - 1) // CACHE_LINE):
+            prefetch(stream.cursor)
+            stream.cursor, size = stream.cursor + CACHE_LINE, size - CACHE_LINE
+        if stream.cursor < stream.end:
+            break
+        next_run(stream)
+    return stream.address, stream.address
+
+
+@inlined
+def fetch(places: tuple[int, int], offset: int, size: int) -> None:
+    """Each line is asked for twice, some way apart, which measures faster than asking once."""
+    for line in range((size + CACHE_LINE - 1) // CACHE_LINE):
+        prefetch(places[1] + offset + line * CACHE_LINE)
+        prefetch(places[0] + offset + line * CACHE_LINE)
 
 
 @routine

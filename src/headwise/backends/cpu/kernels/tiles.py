@@ -12,7 +12,7 @@ from ..jit.pointers import Rows, at, malloc
 from ..jit.routines import inlined, routine
 from ..jit.structs import RowsField, struct_at
 from .operands import CACHE_LINE, fill, is_native, locate, read_rows, round_up, transpose, write_row
-from .prefetch import CAPACITY, PrefetchQueue, Streams, enqueue_rows
+from .prefetch import CAPACITY, PrefetchQueue, Stream, enqueue_rows
 
 
 @struct
@@ -79,7 +79,7 @@ class Workspace(Struct):
     buffers: int  # for the routine of a user's function
     job: int  # in backward, whose gradients of captured tensors it adds to
     prefetches: PrefetchQueue
-    streams: Streams
+    stream: Stream
 
 
 _tile_at, _workspace_at, key_range_at = struct_at(Tile), struct_at(Workspace), struct_at(KeyRange)
