@@ -16,7 +16,7 @@ run: .venv/base
 	@$(BIN)/headwise explain $${TEXT:+"$$TEXT"}
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 fuzz: .venv/dev
 	$(BIN)/python tests/fuzz.py

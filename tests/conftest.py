@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from headwise.backends.cpu import isa
+
+# Idle threads that spin would take the cores from the other test processes, which inherit this.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile(
     "seeded",

@@ -29,8 +29,13 @@ def set_mode(monkeypatch):
 
 
 @pytest.fixture(params=BFLOAT16_MODES)
-def paired(request, width, set_mode):
+def paired(request, set_mode, monkeypatch):
+    """At AVX-512's width, which every CPU with the instruction has."""
     set_mode(request.param)
+    monkeypatch.setenv("HEADWISE_ISA", "avx512")
+    isa.current.cache_clear()
+    yield
+    isa.current.cache_clear()
 
 
 def normal(*shape):
