@@ -37,7 +37,7 @@ def page(sections: Sections) -> str:
         "layer": block(_layer, {"layer": ""}),
         "sweep": block(_sweep_losses, {"sweep": ""}),
         "models": block(
-            _models, {"long-prefill": "Time to first token", "models": "Tokens a second"}
+            _models, {"long-prefill": "Time to first token", "models": "The rest"}
         ),
         "generate": block(_models, {"generate": ""}),
         "paged": block(_paged, {"paged": ""}),
@@ -163,7 +163,7 @@ def _kernels(kernels: Records, avx2: Records, peers: Records) -> str:
             row + " †" * ROWS[row].leaves_fused_sdpa,
             inputs,
             *([_time(own[0]["our_seconds"]), _ratio(own[0])] if own else ["", ""]),
-            _ratio(narrow[0]) if narrow else "",
+            *[_ratio(narrow[0]) if narrow else ""] * bool(avx2),
             f"{_ratio(best)} `{best['variant']}`" if best else "",
         ]
 
@@ -173,9 +173,9 @@ def _kernels(kernels: Records, avx2: Records, peers: Records) -> str:
 
     shapes = {r["row"]: r["inputs"] for r in peers + avx2 + kernels}
     lines = [line(row, shapes[row]) for row in ROWS if row in shapes]
-    if any(means := [dense_mean(kernels), dense_mean(avx2)]):
+    if any(means := [dense_mean(kernels), *[dense_mean(avx2)] * bool(avx2)]):
         lines.append(["Geometric mean", f"{DENSE_ROWS[0]} to {DENSE_ROWS[-1]}", "", *means, ""])
-    against = "vs SDPA", "vs SDPA, both at AVX2", "vs the best other peer"
+    against = "vs SDPA", *["vs SDPA, both at AVX2"] * bool(avx2), "vs the best other peer"
     return _table(["Row", SHAPE, "headwise", *against], lines)
 
 

@@ -154,7 +154,7 @@ def test_losses_are_shown():
     sweep = section(*(timed("lengths", ratio, at=at) for at, ratio in ratios.items()))
     peers = section(timed("bert", 3, variant="flex"), timed("bert", 0.9, variant="ort"))
     text = report.page({"kernels": section(timed("bert", 0.75)), "peers": peers, "sweep": sweep})
-    assert "| **0.75** |  | **0.90** `ort` |" in between_markers(text, "kernels")
+    assert "| **0.75** | **0.90** `ort` |" in between_markers(text, "kernels")
     assert "lengths 1 to 2, 8 (no mask). The worst ratio is **0.50**" in between_markers(
         text, "sweep"
     )
