@@ -36,9 +36,7 @@ def page(sections: Sections) -> str:
         ),
         "layer": block(_layer, {"layer": ""}),
         "sweep": block(_sweep_losses, {"sweep": ""}),
-        "models": block(
-            _models, {"long-prefill": "Time to first token", "models": "The rest"}
-        ),
+        "models": block(_models, {"long-prefill": "Time to first token", "models": "The rest"}),
         "generate": block(_models, {"generate": ""}),
         "paged": block(_paged, {"paged": ""}),
         "costs": block(_costs, {"startup": "Start-up", "memory": "Peak memory"}),
