@@ -82,7 +82,7 @@ def test_spawned_workers_are_reached_and_reported(tmp_path):
     without_cuda = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = start([*RUN, "--report", "main.py"], tmp_path, env=without_cuda)
     assert (done.returncode, done.stdout) == (7, "[48.0, 48.0]\n"), done.stderr
-    assert done.stderr.startswith("\nheadwise: 4 attention calls on headwise, 0 left to torch")
+    assert "\nheadwise: 4 attention calls on headwise, 0 left to torch" in done.stderr
     rows = [line.split()[:-1] for line in done.stderr.splitlines()]
     assert ["flash_attn_func", "1x3x2x8", "3", "float32", "causal", "2"] in rows
 

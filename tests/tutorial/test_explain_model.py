@@ -74,6 +74,8 @@ def steps(folder, *flags):
 )
 def test_follows_a_models_layer(tmp_path, kind, settings, extra):
     model = saved(tmp_path, kind, settings)
+    if kind == "falcon" and not model._can_set_attn_implementation():
+        pytest.skip("in this release Falcon's eager attention adds ALiBi twice, unlike its SDPA")
     data = steps(tmp_path, "--layer", "1", "--pad-to", "7", "--why", "all", "--follow", "cat")
     assert data["tokens"] == [*WORDS[3:8], "<pad>", "<pad>"]
     assert [n for n in ("q_normed", "q_rotated", "capped", "biased") if n in data] == extra

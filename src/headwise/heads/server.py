@@ -60,8 +60,10 @@ def create_app(survey: Survey) -> Any:
         return reply(lambda: explorer_data.zoom(layer_at(layer), head, 0, queries, keys))
 
     @app.get("/pair")
-    def pair(layer: Annotated[list[int], Query()], query: int, key: int) -> Response:
+    def pair(query: int, key: int, layer: Annotated[list[int] | None, Query()] = None) -> Response:
         """For each `layer` that is given, every head's weight from `query` to `key`."""
+        if not layer:  # FastAPI 0.110 fails to report a required list that is missing
+            raise HTTPException(422, "give at least one layer")
         return reply(lambda: [explorer_data.pair(layer_at(x), 0, query, key) for x in layer])
 
     return app
