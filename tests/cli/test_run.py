@@ -1,6 +1,7 @@
 """`headwise run`, against `python` itself."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -82,7 +83,8 @@ def test_spawned_workers_are_reached_and_reported(tmp_path):
     without_cuda = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = start([*RUN, "--report", "main.py"], tmp_path, env=without_cuda)
     assert (done.returncode, done.stdout) == (7, "[48.0, 48.0]\n"), done.stderr
-    assert "\nheadwise: 4 attention calls on headwise, 0 left to torch" in done.stderr
+    report = re.sub(r"\Aheadwise: compiling kernels .*\n", "", done.stderr)  # with a cold cache
+    assert report.startswith("\nheadwise: 4 attention calls on headwise, 0 left to torch")
     rows = [line.split()[:-1] for line in done.stderr.splitlines()]
     assert ["flash_attn_func", "1x3x2x8", "3", "float32", "causal", "2"] in rows
 
