@@ -6,10 +6,8 @@ import numpy as np
 
 from headwise.tutorial.steps import costs, formulas, hidden_keys
 from headwise.tutorial.steps.record import TraceRecord, metadata
-from headwise.viewer import page
+from headwise.viewer import explain
 
-_SCRIPTS = "data", "state", "sources", "layout", "axes", "matrix", "rotation", "readout", "stage"
-PARTS = "explain.html", "explain.css", *(f"explain_{name}.js" for name in _SCRIPTS), "explain.js"
 # The page holds the start of each axis. These keep BERT's matrices whole, at about 13 MB.
 MAX_TOKENS = 64
 MAX_HEADS = 16
@@ -86,7 +84,7 @@ def draw(record: TraceRecord) -> str:
         "arrays": arrays,
         "steps": steps,
     }
-    return page.render(formulas.title(setting), PARTS, data)
+    return explain.render(data)
 
 
 def _limit(record: TraceRecord, axis: str) -> int:

@@ -15,21 +15,19 @@ import numpy as np
 _PACKED_DTYPES = "float32", "float64", "int8", "int16", "int32", "uint8", "uint16", "uint32"
 
 
-def render(title: str, parts: Sequence[str], data: Any, *, live: bool = False) -> str:
+def render(
+    title: str, folder: str, scripts: Sequence[str], data: Any, *, live: bool = False
+) -> str:
     """A page that makes no request.
 
     Args:
-        parts: Names of files in this package: .html for the body, .css and .js, each kind in order.
-            theme.css and common.js come first. The scripts share one strict scope.
+        folder: The page's own, in this package. It holds body.html, style.css and the scripts.
+        scripts: Their names, in order. They follow common.js, and share one strict scope.
         data: What `pageData()` gives the scripts. NumPy arrays may be anywhere in it.
         live: Let the scripts fetch from the server that sent the page, and from no other.
     """
-    names = ["theme.css", "common.js", *parts]
-    body, style, script = (
-        "\n".join(_read(name) for name in names if name.endswith(kind))
-        for kind in (".html", ".css", ".js")
-    )
-    script = f'"use strict";\n{script}'
+    sources = [_read("common.js"), *(_read(f"{folder}/{name}.js") for name in scripts)]
+    script = "\n".join(['"use strict";', *sources])
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = [
         "default-src 'none'",
@@ -43,8 +41,8 @@ def render(title: str, parts: Sequence[str], data: Any, *, live: bool = False) -
     return Template(_read("page.html")).substitute(
         title=html.escape(title),
         policy="; ".join(policy),
-        style=style,
-        body=body,
+        style=_read("theme.css") + _read(f"{folder}/style.css"),
+        body=_read(f"{folder}/body.html"),
         data=to_json(data),
         script=script,
     )

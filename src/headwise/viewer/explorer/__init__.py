@@ -17,7 +17,6 @@ _SCRIPTS = (
     *("csv", "figures"),  # what can be saved
     "main",
 )
-_PARTS = [f"explorer/{name}" for name in ("body.html", "style.css", *(f"{x}.js" for x in _SCRIPTS))]
 _GRIDS = 256, 128, 64, 32, 16, 8, 4, 2, 1
 _SHARE_FOR_MAPS = 0.4  # the rest of a pooled layer's room goes to each query's strongest keys
 _MOST_TOP_KEYS = 16
@@ -36,7 +35,7 @@ def render(data: dict[str, Any], live: str = "") -> str:
     """`live` names the run of the server that sends the page. A saved page has none."""
     title = f"Heads of {data['model']}"
     data = {**data, "live": live, "topSteps": _TOP_STEPS}
-    return page.render(title, _PARTS, data, live=bool(live))
+    return page.render(title, "explorer", _SCRIPTS, data, live=bool(live))
 
 
 def plan(shapes: list[tuple[int, ...]], size: int) -> list[Plan]:

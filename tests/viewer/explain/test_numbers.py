@@ -1,32 +1,18 @@
-"""The explain page, in a browser."""
+"""Following a number through the explain page, in a browser."""
 
 import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from browser import chromium, visit
+from viewer.browser import visit
+from viewer.explain.pages import FRAMED, HOSTILE, LAPTOP, PHONE, centre, go, step_shown
 
 import headwise
 from headwise import Projections, masks
 from headwise.core.rope import Rope
 from headwise.tutorial.steps.layer_inputs import Adjustment
 from headwise.tutorial.trace import Trace
-
-HOSTILE = ["</script><b>", "<!--", "[red]", "<img/src=//x/onerror=alert(1)>"]
-LAPTOP, PHONE = {"width": 1366, "height": 657}, {"width": 390, "height": 664}
-
-# Each framed region as "matrix head top left height width", in cells, from the page's layout.
-FRAMED = """kind => [...document.querySelectorAll(kind)].map((box) => {
-    const { name, head } = box.closest("figure").dataset;
-    const canvas = box.parentNode.querySelector("canvas");
-    if (!canvas) return `${name} ${Math.round(box.offsetTop / box.offsetHeight)}`;
-    const all = canvas.getBoundingClientRect(), own = box.getBoundingClientRect();
-    const down = canvas.height / all.height, across = canvas.width / all.width;
-    const cells = [(own.top - all.top) * down, (own.left - all.left) * across,
-                   own.height * down, own.width * across];
-    return [name, head, ...cells.map(Math.round)].join(" ");
-})"""
 
 # The arithmetic's characters from left to right, wherever the browser drew each one.
 AS_DRAWN = """() => {
@@ -57,68 +43,6 @@ FIRST_NUMBERS = """() => [...document.querySelectorAll("nav button")].map((step)
     document.querySelector(`figure[data-name="${name}"] .pane`).focus();
     return document.getElementById("arithmetic").textContent;
 })"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def tab(browser, tmp_path_factory):
-    blank = tmp_path_factory.mktemp("page") / "blank.html"
-    blank.write_text('<link rel="icon" href="data:,">')
-    with visit(browser, blank) as seen:
-        yield seen
-
-
-@pytest.fixture
-def opened(tab, tmp_path):
-    """Opens a trace's page from a file. It must make no request and raise no error."""
-    file = tmp_path / "steps.html"
-
-    def open_page(trace, address=""):
-        trace.save_html(file)
-        tab.page.set_viewport_size(LAPTOP)
-        tab.page.mouse.move(0, 0)
-        tab.page.goto(file.as_uri() + address)
-        return tab.page
-
-    tab.requests.clear()
-    tab.errors.clear()
-    yield open_page
-    assert ({url.partition("#")[0] for url in tab.requests}, tab.errors) == ({file.as_uri()}, [])
-
-
-@pytest.fixture(scope="module")
-def plain():
-    return headwise.explain("the cat sat on the mat", Projections.random(8, 2))
-
-
-@pytest.fixture(scope="module")
-def grouped():
-    p = Projections.random(7, 4, d_head=3, d_value=2, n_kv_heads=2)
-    return headwise.explain(" ".join([*HOSTILE, "e"]), p, "a b c d e f", mask=masks.causal())
-
-
-def go(page, step):
-    page.locator(f'nav span:text-matches(" {step}$")').dispatch_event("click")
-
-
-def step_shown(page):
-    return page.text_content("#name").split()[1]
-
-
-def centre(page, trace, name, head, row, column, transposed=False):
-    """Where a cell of an array is on the screen."""
-    cells = page.locator(f'figure[data-name="{name}"][data-head="{head}"] .cells').first
-    box, shape = cells.bounding_box(), trace[name].shape
-    rows, columns = shape[-2:] if len(shape) > 1 else (*shape, 1)
-    down, across = (row + 0.5) / rows, (column + 0.5) / columns
-    if transposed:
-        down, across = across, down
-    return box["x"] + across * box["width"], box["y"] + down * box["height"]
 
 
 def test_pointing_lights_the_numbers_that_made_it(opened, grouped):

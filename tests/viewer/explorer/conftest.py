@@ -1,15 +1,9 @@
 from contextlib import ExitStack
 
 import pytest
-from browser import chromium, visit
 from heads import tiny
-from heads.explorer.pages import surveyed
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
+from viewer.browser import visit
+from viewer.explorer.pages import surveyed
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 from heads import tiny
-from heads.explorer.pages import (
+from PIL import Image
+from playwright.sync_api import expect
+from viewer.explorer.pages import (
     SMALL_PAGE,
     canvas_texts,
     choose,
@@ -22,8 +24,6 @@ from heads.explorer.pages import (
     token,
     view_of,
 )
-from PIL import Image
-from playwright.sync_api import expect
 
 import headwise
 from headwise.heads.layers import Effects

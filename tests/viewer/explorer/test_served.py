@@ -10,9 +10,10 @@ import httpx
 import numpy as np
 import pytest
 import uvicorn
-from browser import visit
 from heads import tiny
-from heads.explorer.pages import (
+from playwright.sync_api import expect
+from viewer.browser import visit
+from viewer.explorer.pages import (
     SMALL_PAGE,
     cell_point,
     choose,
@@ -27,7 +28,6 @@ from heads.explorer.pages import (
     token,
     view_of,
 )
-from playwright.sync_api import expect
 
 from headwise.heads import server
 

@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 import transformers as hf
 from heads import tiny
+from viewer.explorer.pages import surveyed
 
 from headwise.heads import explorer_data
 from headwise.heads.spelling import spell
@@ -30,7 +31,8 @@ def test_thirty_layers_fit_the_file_at_any_length(shape):
         assert plan == explorer.Plan(grid=(64, 64), top_k=2)
 
 
-def test_a_zoom_pools_uneven_cells_from_several_batches_of_rows(long, monkeypatch):
+def test_a_zoom_pools_uneven_cells_from_several_batches_of_rows(monkeypatch):
+    long = surveyed("gpt2", tiny.prose(512))
     monkeypatch.setattr(explorer_data, "_ZOOM_BATCH", 512 * 37)
     cells = explorer_data.zoom(long.layers[0], 2, 0, range(100, 500), range(7, 307))
     dense = long.layers[0].weights(2)[0, 100:500, 7:307].numpy()
