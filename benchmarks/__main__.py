@@ -70,9 +70,9 @@ def main(
     failures = _run([("avx2" if avx2 else name, job) for name, job in jobs], plan, path)
 
     sections = results.load(path)
-    results.write_atomically(folder / "performance.md", report.page(sections))
+    results.write(folder / "performance.md", report.page(sections))
     for file, svg in chart.draw(sections).items():
-        results.write_atomically(folder / "images" / file, svg)
+        results.write(folder / "images" / file, svg)
     for name in ["avx2"] if avx2 else names:
         if name in sections:
             Console().print(Markdown(f"## {name}\n\n{report.section(sections, name)}"))

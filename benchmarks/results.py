@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.jobs import Job, Plan, Record
 from headwise.backends.cpu import isa
+from headwise.core.files import write_atomically
 
 Sections = dict[str, dict[str, Any]]  # name: {"setting": ..., "records": [...]}
 
@@ -58,15 +59,12 @@ def merge(path: Path, section: str, measured_on: Record, job: Job, record: Recor
     records = {(r["row"], r["variant"]): r for r in sections[section]["records"]}
     records[job.row, job.variant] = record and {"row": job.row, "variant": job.variant, **record}
     sections[section]["records"] = [r for r in records.values() if r]
-    write_atomically(path, json.dumps({"format": 1, "sections": sections}, indent=1) + "\n")
+    write(path, json.dumps({"format": 1, "sections": sections}, indent=1) + "\n")
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """An interrupted run leaves the old file, never half of the new."""
+def write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.part")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    write_atomically(path, text)
 
 
 def _processor() -> str:

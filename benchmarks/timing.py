@@ -1,6 +1,5 @@
-"""Paired timing. A machine's speed drifts, so only ratios of neighbouring samples are compared."""
+"""What the benchmarks add to `headwise.core.timing`: checks, and records for the results file."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,10 +8,10 @@ import numba
 import torch
 
 from benchmarks.jobs import Record
+from headwise.core import timing
+from headwise.core.timing import seconds_per_call
 
 Call = Callable[[], Any]
-
-SAMPLE_SECONDS = 0.02  # a quicker call is repeated for this long
 
 
 class Disagreement(Exception):
@@ -50,7 +49,7 @@ def alternate(ours: Call, theirs: Call, pairs: int, *, two_pools: bool = False) 
             _wait_for_idle_threads()
         return seconds_per_call(call)
 
-    return summarize_pairs((sample(ours), sample(theirs)) for _ in range(pairs))
+    return timing.alternate(ours, theirs, pairs, sample=sample)._asdict()
 
 
 def share_of_limit(
@@ -68,25 +67,7 @@ def share_of_limit(
 
 
 def summarize_pairs(samples: Iterable[tuple[float, float]]) -> Record:
-    """`ratio` is their time over ours, so above 1 is a win."""
-    ours, theirs = zip(*samples, strict=True)
-    ratios = [other / mine for mine, other in zip(ours, theirs, strict=True)]
-    return {
-        "ratio": statistics.median(ratios),
-        "lowest": min(ratios),
-        "highest": max(ratios),
-        "our_seconds": statistics.median(ours),
-        "their_seconds": statistics.median(theirs),
-        "pairs": len(ratios),
-    }
-
-
-def seconds_per_call(call: Call) -> float:
-    calls, elapsed, start = 0, 0.0, time.perf_counter()
-    while elapsed < SAMPLE_SECONDS:
-        call()
-        calls, elapsed = calls + 1, time.perf_counter() - start
-    return elapsed / calls
+    return timing.summarize(samples)._asdict()
 
 
 def _wait_for_idle_threads(pause: float = 0.005, max_waits: int = 100) -> None:

@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import headwise
 from benchmarks import processes, timing
 from benchmarks.jobs import Job, Plan, Record
-from headwise.backends.cpu.jit import disk_cache
+from headwise.backends.cpu.jit import cache_folder
 
 HEADS, SIZE = 8, 64
 REACH = 3  # of a 7 x 7 neighbourhood
@@ -109,7 +109,9 @@ def _new_function(tokens: int) -> Record:
     for _ in range(FIRST_RESULTS):
         with tempfile.TemporaryDirectory() as folder:
             copytree(
-                disk_cache.folder(), Path(folder, "headwise"), ignore=ignore_patterns("function-*")
+                cache_folder.folder(),
+                Path(folder, "headwise"),
+                ignore=ignore_patterns("function-*"),
             )
             process = processes.start(first_result, tokens, NUMBA_CACHE_DIR=folder)
             samples.append(processes.result(process))

@@ -17,7 +17,7 @@ TINY = "--shrink", "64", "--pairs", "1"
 @pytest.fixture(autouse=True)
 def importable_and_quick(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    monkeypatch.setattr("benchmarks.timing.SAMPLE_SECONDS", 1e-9)
+    monkeypatch.setattr("headwise.core.timing.SAMPLE_SECONDS", 1e-9)
     monkeypatch.setattr("benchmarks.timing.use_threads", lambda count: None)  # it would outlast us
     monkeypatch.setattr("benchmarks.chart.draw", lambda sections: {})  # has its own test
 

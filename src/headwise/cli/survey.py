@@ -10,7 +10,7 @@ import typer
 import headwise
 from headwise.cli import console, survey_tables
 from headwise.cli.console import flag, option
-from headwise.viewer.files import write_atomically
+from headwise.core.files import write_atomically
 from headwise.viewer.text import plain_numbers
 
 MAX_CHARACTERS = 8_000_000  # about two million tokens

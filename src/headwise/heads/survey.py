@@ -15,13 +15,13 @@ with needs_extra("models"):
     import torch
 
 from headwise.compat.acceleration import accelerated, attention_modules
+from headwise.core.files import write_atomically
 from headwise.heads import explorer_data, input_checks, rollout
 from headwise.heads.layers import Effects, Layer, Layers
 from headwise.heads.model_inputs import Sources
 from headwise.heads.output_projection import ProjectionFinder
 from headwise.heads.recorder import LayerCall, choose_layers, record_pass
 from headwise.viewer import explorer, page
-from headwise.viewer.files import write_atomically
 
 __all__ = ["Survey", "survey"]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from headwise.core.errors import DENSE_LIMIT, check_dense
+from headwise.core.files import write_atomically
 from headwise.tutorial import page_data
 from headwise.tutorial.render import query_path, questions, walkthrough
 from headwise.tutorial.steps import costs, formulas
@@ -12,7 +13,6 @@ from headwise.tutorial.steps.computation import Step
 from headwise.tutorial.steps.layer_inputs import Setting
 from headwise.tutorial.steps.record import TraceRecord, metadata
 from headwise.viewer import page
-from headwise.viewer.files import write_atomically
 from headwise.viewer.text import plain_numbers
 
 _BYTES_AS_JSON = 100  # a Python float in a list, and then its digits

@@ -2,19 +2,12 @@
 
 import json
 import os
-import shutil
-import subprocess
 import sys
-import textwrap
-from importlib import metadata
-from importlib.util import find_spec
-from pathlib import Path
 
-import grimp
 import pytest
+from subprocesses import run
 
-import headwise
-from headwise.backends.cpu.jit import disk_cache
+from headwise.backends.cpu.jit import cache_folder
 
 CALL = """
 import numpy as np, headwise
@@ -29,23 +22,6 @@ import numpy as np
 from headwise.backends.cpu.jit import disk_cache
 assert disk_cache.load("combine", np.ones(1, np.float32)).address
 """
-
-
-def start(*code, **variables):
-    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
-    command = [sys.executable, "-c", "\n".join(map(textwrap.dedent, code))]
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True)
-
-
-def finish(process):
-    out, errors = process.communicate(timeout=300)
-    assert process.returncode == 0, errors
-    return out, errors
-
-
-def run(*code, **variables):
-    return finish(start(*code, **variables))
 
 
 def test_importing_loads_nothing_heavy():
@@ -95,47 +71,6 @@ def test_threads_and_a_forked_child(layer):
     run(CALL, checks, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2)
 
 
-def test_two_cold_processes_then_a_warm_one_then_a_damaged_file(tmp_path):
-    for process in [start(LOAD, NUMBA_CACHE_DIR=tmp_path) for _ in range(2)]:
-        finish(process)
-    (stored,) = (tmp_path / "headwise").iterdir()
-    assert run(LOAD, NUMBA_CACHE_DIR=tmp_path) == ("", "")
-    good = stored.read_bytes()
-    for damaged in good[:100], good[:500] + bytes([good[500] ^ 1]) + good[501:]:
-        stored.write_bytes(damaged)
-        assert run(LOAD, NUMBA_CACHE_DIR=tmp_path)[1].count("compiling") == 1
-        assert stored.read_bytes() != damaged
-
-
-def test_a_cache_that_cannot_be_written(tmp_path):
-    (tmp_path / "file").touch()
-    assert "NUMBA_CACHE_DIR" in run(LOAD, NUMBA_CACHE_DIR=tmp_path / "file")[1]
-
-
-@pytest.mark.parametrize("edited", ["backends/cpu/jit/simd.py", "core/dropout.py"])
-def test_the_install_is_never_written_to_and_an_edit_recompiles(tmp_path, edited):
-    install = shutil.copytree(Path(headwise.__file__).parent, tmp_path / "site" / "headwise")
-    variables = {"NUMBA_CACHE_DIR": tmp_path, "PYTHONDONTWRITEBYTECODE": 1}
-    files = set(install.rglob("*"))
-    run(LOAD, PYTHONPATH=install.parent, **variables)
-    with (install / edited).open("a") as source:
-        source.write("# edited\n")
-    assert "compiling" in run(LOAD, PYTHONPATH=install.parent, **variables)[1]
-    assert set(install.rglob("*")) == files
-
-
-def test_a_read_only_cache_serves_another_install_on_another_cpu_of_its_level(tmp_path):
-    install = shutil.copytree(Path(headwise.__file__).parent, tmp_path / "site" / "headwise")
-    another_cpu = """
-        from headwise.backends.cpu import isa
-        other = isa.host()._replace(cpu="another", features=isa.host().features + ",+more")
-        isa.host = lambda: other
-    """
-    run(LOAD, NUMBA_CACHE_DIR=tmp_path)
-    (tmp_path / "headwise").chmod(0o555)
-    assert run(another_cpu, LOAD, NUMBA_CACHE_DIR=tmp_path, PYTHONPATH=install.parent) == ("", "")
-
-
 def test_compiling_leaves_the_users_numba_and_the_collector_alone(tmp_path):
     checks = """
         import gc, numba
@@ -150,20 +85,6 @@ def test_compiling_leaves_the_users_numba_and_the_collector_alone(tmp_path):
             print("raised")
     """
     assert run(LOAD, checks, NUMBA_CACHE_DIR=tmp_path)[0] == "raised\n"
-
-
-def test_the_cache_key_covers_all_that_the_compiler_and_the_kernels_import():
-    graph, package = grimp.build_graph("headwise", cache_dir=None), "headwise.backends.cpu"
-    roots = {f"{package}.jit.compiler", *graph.find_children(f"{package}.kernels")}
-    modules = roots.union(*map(graph.find_upstream_modules, roots))
-    assert {Path(find_spec(name).origin) for name in modules} <= disk_cache.sources()
-
-
-def test_the_cache_key_has_numbas_version(monkeypatch):
-    fingerprint, version = disk_cache._fingerprint.__wrapped__, metadata.version
-    before = fingerprint()
-    monkeypatch.setattr(metadata, "version", lambda name: version(name) + "1" * (name == "numba"))
-    assert fingerprint() != before
 
 
 def test_a_cpu_without_avx_or_float16_instructions():
@@ -244,7 +165,7 @@ def test_doctor():
     out, _ = run("from headwise.cli import app; app(['doctor', '--json'])")
     report = json.loads(out)
     assert report["ok"] and len(report["checks"]) >= 5
-    assert report["cache"] == str(disk_cache.folder())
+    assert report["cache"] == str(cache_folder.folder())
     out, _ = run("from headwise.cli import app; app(['doctor'])")
     assert report["instruction_set"] in out and "Every kernel agrees" in out
 

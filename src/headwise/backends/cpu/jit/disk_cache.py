@@ -1,28 +1,18 @@
-"""Compiled kernels, kept on disk.
+"""Compiled kernels: those that this process has loaded, else those on disk, else new ones."""
 
-Numba's own cache misses edits to other files and trusts damaged ones, and either can crash. Here a
-file's name is a digest of everything that shaped it, and its content carries a checksum.
-"""
-
-import contextlib
 import ctypes
-import hashlib
+import logging
 import os
-import re
-import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from functools import cache
-from importlib import metadata
-from pathlib import Path
 from typing import NamedTuple
 
 from headwise.core.arrays import Array, accumulation_bytes, dtype_name
 
 from .. import isa
 from ..isa import KernelSpec
-from . import linker
+from . import cache_folder, fingerprint, linker
 
 # Small, and needed only by some masks and shapes. They come with the others, so that none of those
 # ever waits for the compiler.
@@ -30,8 +20,6 @@ _COMPANIONS = "combine", "scan"
 _PAIRED = "prefill", "decode", "backward"  # these have a bfloat16 form
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
-_CHECKSUM_BYTES = 32
-_IMPORT = re.compile(r"^ *from (\.+|headwise\.)([\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 class Kernel(NamedTuple):
@@ -58,26 +46,6 @@ def load(name: str, q: Array) -> Kernel:
     return _loaded[spec]
 
 
-def folder() -> Path:
-    chosen = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return Path(chosen or os.path.expanduser("~/.cache")) / "headwise"
-
-
-def sources() -> set[Path]:
-    """The kernels, the compiler, and all that they import from the package, wherever it lies."""
-    jit, found = Path(__file__).parent, set()
-    pending = [jit / "compiler.py", *jit.parent.glob("kernels/*.py")]
-    while pending:
-        if (path := pending.pop()) not in found and path.is_file():
-            found.add(path)
-            for start, module, names in _IMPORT.findall(path.read_text("utf-8")):
-                package = jit.parents[2] if start == "headwise." else path.parents[len(start) - 1]
-                base = package.joinpath(*module.split("."))
-                pending.append(base.with_suffix(".py"))
-                pending += [base / f"{name}.py" for name in re.findall(r"\w+", names)]
-    return found
-
-
 def _object_code(spec: KernelSpec) -> bytes:
     def build() -> bytes:
         _announce_compiling()
@@ -86,53 +54,30 @@ def _object_code(spec: KernelSpec) -> bytes:
         return compiler.compile_object(spec, isa.target())
 
     label = "-".join(filter(None, (spec.name, spec.dtype, spec.bfloat16, spec.isa.name)))
-    return cached(label, build)
+    return cached(label, build, spec.name)
 
 
-def cached(label: str, build: Callable[[], bytes]) -> bytes:
-    """The object code that is kept under this label, which is built if there is none."""
-    path = folder() / f"{label}-{_fingerprint()}.kernel"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_CHECKSUM_BYTES] == _checksum(path, stored[_CHECKSUM_BYTES:]):
-            return stored[_CHECKSUM_BYTES:]
-    code = build()
-    try:
-        _write_atomically(path, _checksum(path, code) + code)
-    except OSError as error:
-        _say(f"cannot cache {label} ({error}); set NUMBA_CACHE_DIR to a writable folder")
+def cached(label: str, build: Callable[[], bytes], kernel: str | None = None) -> bytes:
+    """The object code under this label, of that kernel or of a user's function, built if absent."""
+    name = f"{label}-{fingerprint.digest(kernel)}.{'kernel' if kernel else 'function'}"
+    if code := cache_folder.read(name):
+        return code
+    with cache_folder.locked(name):
+        if code := cache_folder.read(name):  # from the process that held the lock
+            return code
+        code = build()
+        if not fingerprint.is_outdated(kernel):
+            cache_folder.write(name, code)
     return code
-
-
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
-
-
-@cache
-def _fingerprint() -> str:
-    versions = metadata.version("numba"), metadata.version("llvmlite")
-    digest = hashlib.sha256(repr((versions, isa.target())).encode())
-    for source in sorted(sources()):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
 
 
 @cache
 def _announce_compiling() -> None:
-    _say("compiling kernels for this CPU. Each takes a few seconds, once, and is cached on disk.")
-
-
-def _say(message: str) -> None:
-    if sys.stderr:
-        print(f"headwise: {message}", file=sys.stderr, flush=True)
+    # A warning, since that is the lowest level that a program shows before it sets up logging.
+    logging.getLogger("headwise").warning(
+        "headwise: compiling kernels for this CPU. Each takes a few seconds, once, and is cached "
+        "on disk."
+    )
 
 
 def _renew_lock() -> None:

@@ -14,7 +14,7 @@ import headwise
 from headwise import masks, reference
 from headwise.backends import cpu
 from headwise.backends.cpu import isa, projections, threads
-from headwise.backends.cpu.jit import disk_cache
+from headwise.backends.cpu.jit import cache_folder
 from headwise.cli.console import print_json, progress, stdout
 from headwise.core import arrays, problem
 from headwise.core.options import Options
@@ -36,7 +36,7 @@ def doctor(
 ) -> None:
     """Describe this machine, compile the kernels ahead of use, and check them."""
     if timed:
-        from headwise.cli import speed  # first, since it needs torch, whose threads we then follow
+        from . import speed  # first, since it needs torch, whose threads we then follow
     facts, checks = _facts(), []
     paired = facts["bfloat16"] != "off" and "torch" in facts["versions"]  # NumPy has no bfloat16
     for dtype in ["float32", *["float64"] * float64, *["bfloat16"] * paired]:
@@ -73,7 +73,7 @@ def _facts() -> dict[str, Any]:
         "vector_bits": 8 * width.register_bytes,
         "bfloat16": isa.bfloat16_mode(),
         "threads": threads.available(),
-        "cache": str(disk_cache.folder()),
+        "cache": str(cache_folder.folder()),
         "versions": versions,
     }
 

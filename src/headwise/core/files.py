@@ -6,9 +6,12 @@ import shutil
 from pathlib import Path
 
 
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    """Write `text` as UTF-8. A failure leaves any earlier file as it was."""
-    data = text.encode(errors="backslashreplace")
+def write_atomically(path: str | os.PathLike[str], content: str | bytes, mode: int = 0o666) -> None:
+    """Text is written as UTF-8. A failure leaves any earlier file as it was.
+
+    A new file gets `mode`, less the umask. An earlier one keeps its own.
+    """
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     target = Path(path)
     if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
         target.write_bytes(data)
@@ -16,6 +19,7 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> None:
     target = target.resolve()  # through a link, not over it
     temporary = target.with_name(f".headwise-{secrets.token_hex(8)}")
     try:
+        temporary.touch(mode)
         temporary.write_bytes(data)
         if target.exists():
             shutil.copymode(target, temporary)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from headwise.viewer.files import write_atomically
+from headwise.core.files import write_atomically
 
 
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path, monkeypatch):

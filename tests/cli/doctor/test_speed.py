@@ -7,7 +7,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from headwise.cli import app, speed
+from headwise.cli import app
+from headwise.cli.doctor import speed
+from headwise.core import timing
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +18,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(speed, "_kernel", lambda name, *_, **how: kernel(name, 1, 2, 40, 8, **how))
     monkeypatch.setattr(speed, "_decode", lambda name, *_: decode(name, 4, 2, 40, 8))
     monkeypatch.setattr(speed, "_layer", lambda name, *_: layer(name, 2, 20, 16, 2))
-    monkeypatch.setattr(speed, "_SAMPLE_SECONDS", 1e-9)
+    monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1e-9)
     monkeypatch.setattr("headwise.cli.doctor._comparisons", lambda dtype: [])
 
 
@@ -33,8 +35,8 @@ def test_json_gains_one_key():
 
 
 def test_losses_are_as_plain_as_gains(monkeypatch):
-    times = {"dense": (0.002, 0.001), "causal": (0.001, 0.003)}
-    monkeypatch.setattr(speed, "_time_pairs", lambda row: [times.get(row.name, (1, 1.01))])
+    times = iter([(0.002, 0.001), (0.001, 0.003), *[(1, 1.01)] * 4])
+    monkeypatch.setattr(timing, "alternate", lambda *_, **__: timing.summarize([next(times)]))
     result = doctor("--speed")
     lines = {line.split()[0]: line for line in result.stdout.splitlines() if line.strip()}
     assert result.exit_code == 0

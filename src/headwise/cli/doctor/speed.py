@@ -1,7 +1,5 @@
 """`headwise doctor --speed`: a few calls, timed against torch on this machine."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,14 +8,14 @@ from rich.table import Table
 
 import headwise
 from headwise.cli.console import progress, stdout
+from headwise.core import timing
 from headwise.core.errors import needs_extra
 
 with needs_extra("torch"):
     import torch
 
-_PAIRS, _FEWEST_PAIRS = 9, 3
+_PAIRS = 9
 _ROW_SECONDS = 5.0  # a slow machine stops at fewer pairs
-_SAMPLE_SECONDS = 0.02  # a quicker call is repeated for this long
 _NOISE = 0.05  # torch against itself differs by about this much
 
 Call = Callable[[], torch.Tensor]
@@ -37,10 +35,8 @@ def measure() -> list[dict[str, Any]]:
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         for row in _rows():
             progress(f"Timing {row.name}...")
-            agrees = _agree(row.ours(), row.theirs())  # which also warms both up
-            pairs = _time_pairs(row) if agrees else []
             about = {"row": row.name, "inputs": row.inputs, "against": row.against}
-            records.append({**about, **_summarize(pairs), "pairs": len(pairs), "ok": agrees})
+            records.append(about | _time(row))
     return records
 
 
@@ -124,33 +120,20 @@ def _layer(name: str, batch: int, n: int, d_model: int, heads: int) -> _Row:
     )
 
 
+def _time(row: _Row) -> dict[str, Any]:
+    if not _agree(row.ours(), row.theirs()):  # which also warms both up
+        return {"our_seconds": None, "their_seconds": None, "ratio": None, "pairs": 0, "ok": False}
+    times = timing.alternate(row.ours, row.theirs, _PAIRS, max_seconds=_ROW_SECONDS)
+    return {
+        "our_seconds": times.our_seconds,
+        "their_seconds": times.their_seconds,
+        "ratio": times.ratio,
+        "pairs": times.pairs,
+        "ok": True,
+    }
+
+
 def _agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """This catches a wrong computation, not lost digits."""
     tolerance = max(1e-3, 4 * torch.finfo(ours.dtype).eps) * float(theirs.abs().max())
     return float((ours.float() - theirs.float()).abs().max()) <= tolerance
-
-
-def _time_pairs(row: _Row) -> list[tuple[float, float]]:
-    """A machine's speed drifts, so the two sides take turns."""
-    pairs: list[tuple[float, float]] = []
-    deadline = time.perf_counter() + _ROW_SECONDS
-    while len(pairs) < (_PAIRS if time.perf_counter() < deadline else _FEWEST_PAIRS):
-        pairs.append((_seconds(row.ours), _seconds(row.theirs)))
-    return pairs
-
-
-def _seconds(call: Call) -> float:
-    calls, elapsed, start = 0, 0.0, time.perf_counter()
-    while elapsed < _SAMPLE_SECONDS:
-        call()
-        calls, elapsed = calls + 1, time.perf_counter() - start
-    return elapsed / calls
-
-
-def _summarize(pairs: list[tuple[float, float]]) -> dict[str, float | None]:
-    samples = {
-        "our_seconds": [ours for ours, _ in pairs],
-        "their_seconds": [theirs for _, theirs in pairs],
-        "ratio": [theirs / ours for ours, theirs in pairs],
-    }
-    return {key: statistics.median(values) if pairs else None for key, values in samples.items()}
