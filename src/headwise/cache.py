@@ -82,7 +82,7 @@ class KVCache:
         """Make batch entry i what entry `indices[i]` was. Entries may repeat or be left out."""
         held = self._contents
         chosen = tracing.as_tensor(indices)
-        traced = is_tensor(chosen) and is_tensor(held.k) and tracing.is_recording()
+        traced = is_tensor(chosen) and is_tensor(held.k) and tracing.is_example_tracing()
         if not traced:
             chosen = arrays.HOST.integers("indices", chosen.cpu() if is_tensor(chosen) else chosen)
         if chosen.ndim != 1:
@@ -166,7 +166,7 @@ def _written_to(buffer: Array | None, new: Array, start: int, fresh: bool) -> Ar
     """The buffer, or a larger one, with `new` from token `start` on."""
     tensor, stop = is_tensor(new), start + new.shape[-2]
     # What torch records, it must see without a write in place.
-    if tensor and (tracing.is_tracing() or tracing.needs_grad(new, buffer)):
+    if tensor and (tracing.is_intercepting() or tracing.needs_grad(new, buffer)):
         parts = [new] if buffer is None else [buffer[..., :start, :], new]
         return arrays.library(new).cat(parts, -2)
     if buffer is None or stop > buffer.shape[-2] or (tensor and _is_frozen(buffer)):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headwise import backends, reference
-from headwise.core import arrays, problem, tracing
+from headwise.core import arrays, problem, torch_internals, tracing
 from headwise.core.arrays import Array, is_tensor
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.expression import binding
@@ -193,7 +193,7 @@ def _inspect(
         if is_tensor(queries):
             from headwise import autograd
 
-            tracing.refuse_recording(f"headwise.{compute.__name__}")
+            tracing.refuse_example_tracing(f"headwise.{compute.__name__}")
             queries, keys = autograd.readable("q", queries), autograd.readable("k", keys)
         result = compute(backends.prepare("auto", queries, keys, keys, options)[1], **wanted)
         if queries.ndim > 2 or keys.ndim > 2:
@@ -201,7 +201,9 @@ def _inspect(
         return result._map(itemgetter(0)) if isinstance(result, Summary) else result[0]
 
     # This is not a custom op, so torch.compile cannot follow it into the kernels.
-    return (sys.modules["torch"].compiler.disable(run) if "torch._dynamo" in sys.modules else run)()
+    if torch_internals.is_dynamo_imported():
+        return sys.modules["torch"].compiler.disable(run)()
+    return run()
 
 
 def _by_reference(call: Problem) -> tuple[Array, Array]:
@@ -216,14 +218,16 @@ def _by_reference(call: Problem) -> tuple[Array, Array]:
 
 def _refuse_recorded_reference(q: Array, options: Options) -> None:
     """The reference computes masks, positions and dropout in NumPy, where no trace follows."""
-    if not (is_tensor(q) and tracing.is_recording()):
+    if not (is_tensor(q) and tracing.is_example_tracing()):
         return
     mask = options.mask
     read = [options.offset, options.seed, *(mask._arrays() if isinstance(mask, Mask) else [mask])]
     if any(x is not None for x in (mask, options.alibi, options.score_mod)) or options.dropout:
         read += q.shape  # tensors, under torch.jit.trace
     if any(map(is_tensor, read)):
-        tracing.refuse_recording("backend='reference' with these options", "use backend='auto'")
+        tracing.refuse_example_tracing(
+            "backend='reference' with these options", "use backend='auto'"
+        )
 
 
 def _refuse_lost_gradients(q: Array, options: Options) -> None:

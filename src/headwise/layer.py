@@ -205,7 +205,7 @@ def multi_head_attention(
 
 def _fusable_inputs(x: Any, context: Any, p: Any) -> tuple[Array, ...]:
     """Those of the q, k and v projections, if they and the weights are dense arrays."""
-    if not isinstance(p, Projections) or tracing.is_tracing():
+    if not isinstance(p, Projections) or tracing.is_intercepting():
         return ()
     source = x if context is None else context
     for array in x, source, p.w_q, p.w_k, p.w_v, p.w_o:

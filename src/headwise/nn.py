@@ -102,7 +102,9 @@ class MultiHeadAttention(torch.nn.Module):
         inputs = self._inputs(x, context, held)
         counts = self.n_heads, self.n_kv_heads, self.n_kv_heads
         modules = self.q_proj, self.k_proj, self.v_proj, self.o_proj
-        linears = None if tracing.is_tracing() or hooks.is_hooked(self) else _plain_linears(modules)
+        linears = (
+            None if tracing.is_intercepting() or hooks.is_hooked(self) else _plain_linears(modules)
+        )
         if linears and not fused.accepts(inputs, linears, counts, options):
             linears = None
         if linears and cache is None and self.rotary is None:

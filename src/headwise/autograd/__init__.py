@@ -7,7 +7,7 @@ the call gets the custom ops of `ops`.
 
 from typing import Any
 
-from headwise.core.errors import needs_extra
+from headwise.core.errors import Unsupported, needs_extra
 
 with needs_extra("torch"):
     import torch
@@ -20,6 +20,7 @@ from headwise.core import arrays, problem, tracing
 from headwise.core.expression import binding
 from headwise.core.mask import Mask
 from headwise.core.options import SCORE_OPTIONS, Options
+from headwise.core.torch_internals import why_unreadable
 
 __all__ = [
     "attention",
@@ -40,12 +41,13 @@ def is_direct(q: Tensor, k: Any, v: Any, options: Options) -> bool:
     for x in options:
         if x is not None and type(x) not in _NO_TENSORS:
             return False
-    if options.dropout or tracing.is_tracing() or torch.is_autocast_enabled("cpu"):
+    if options.dropout or why_unreadable(q, k, v) or torch.is_autocast_enabled("cpu"):
         return False
     dtype, grad_mode = q.dtype, torch.is_grad_enabled()
     for x in q, k, v:
-        plain = type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.layout is torch.strided
-        if not plain or x.is_nested or x.is_neg() or (grad_mode and x.requires_grad):
+        if not (isinstance(x, Tensor) and x.dtype is dtype and x.is_cpu):
+            return False
+        if grad_mode and x.requires_grad:
             return False
     return dtype in _FLOATS
 
@@ -65,7 +67,7 @@ def prepare(q: Tensor, k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor
         and (k.is_cpu and v.is_cpu if on_cpu else q.device == k.device == v.device)
     ):
         q, k, v = problem.check_inputs(q=q, k=k, v=v)
-    if tracing.is_tracing() and tracing.is_recording():
+    if tracing.is_intercepting() and tracing.is_example_tracing():
         options = Options._make(map(_as_recorded, Options._fields, options))
     if options.dropout and options.seed is None:
         options = options._replace(seed=draw_seed())
@@ -85,7 +87,7 @@ def draw_seed() -> Tensor:
 def is_tracked(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     """Whether torch must see the call. If not, it goes straight to the kernel, which is cheaper."""
     inputs = _differentiable(q, k, v, options)
-    return ops.are_needed(*inputs) or tracing.needs_grad(*inputs)
+    return why_unreadable(*inputs) is not None or tracing.needs_grad(*inputs)
 
 
 def attention(
@@ -94,19 +96,19 @@ def attention(
     """(out, lse) of a call that torch tracks."""
     if onnx.is_exporting():
         return onnx.attention(q, k, v, options)
-    if not tracing.is_compiling():
+    if not tracing.is_compiling_or_exporting():
         # Backward reads the options again, and autograd notices changes to tensors only.
         mask = options.mask
         options = Options._make(map(arrays.snapshot, options))
         if isinstance(mask, Mask):
             options = options._replace(mask=mask._snapshot())
-    if not ops.are_needed(*_differentiable(q, k, v, options)):
+    if not why_unreadable(*_differentiable(q, k, v, options)):
         out, lse = eager.attention(q, k, v, options, backend)
     elif not tracing.is_transforming():
         out, lse, _ = ops.forward_op(*schema.flatten(q, k, v, options, backend))
     else:
         apply = ops.Transformable.apply
-        if tracing.is_compiling():
+        if tracing.is_compiling_or_exporting():
             from headwise.autograd.opaque import apply
         out, lse, _ = apply(*schema.spread(schema.flatten(q, k, v, options, backend)))
     return out.to(q.dtype), lse
@@ -131,7 +133,7 @@ def _autocast(x: Any, dtype: torch.dtype) -> Any:
 def _refuse_derivative(name: str, x: Tensor) -> None:
     dual = tracing.is_transforming() and forward_ad.unpack_dual(x).tangent is not None
     if dual or tracing.needs_grad(x):
-        raise NotImplementedError(
+        raise Unsupported(
             f"{name} requires grad, but only q, k, v, bias and sinks get gradients; "
             "detach it, or fold it into q or bias"
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from headwise.autograd.schema import OpArgs, differentiated, n_captured
 from headwise.core.options import SCORE_OPTIONS
 from headwise.core.sizes import MAX_LEADING_AXES, Sizes, measure
+from headwise.core.torch_internals import add_legacy_batch, is_legacy_batched, remove_legacy_batch
 
 Results = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 
@@ -42,17 +43,12 @@ def backward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any)
 
 def under_legacy_vmap(function: Callable[..., Any], *arguments: Any) -> Sequence[Tensor]:
     """Call it for each entry if `vectorize=True` has batched an argument, which no rule sees."""
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
-    axes = [0 if isinstance(x, Tensor) and is_batched(x) else None for x in arguments]
+    axes = [0 if is_legacy_batched(x) else None for x in arguments]
     if 0 not in axes:
         return function(*arguments)
-    private: Any = torch._C
-    private._vmapmode_increment_nesting()
-    level = private._vmapmode_decrement_nesting()
-    pairs = zip(arguments, axes, strict=True)
-    plain = [x if axis is None else torch._remove_batch_dim(x, level, 0, 0) for x, axis in pairs]
+    plain = [remove_legacy_batch(x) if is_legacy_batched(x) else x for x in arguments]
     results, _ = one_by_one(function, len(plain[axes.index(0)]), axes, plain)
-    return [torch._add_batch_dim(x, 0, level) for x in results]
+    return [add_legacy_batch(x) for x in results]
 
 
 def _can_fold(call: OpArgs, mapped: Any) -> bool:

@@ -9,6 +9,7 @@ from headwise.autograd import gradients, ops
 from headwise.core.expression.graph import Traced
 from headwise.core.mask import Mask
 from headwise.core.options import Options
+from headwise.core.torch_internals import is_legacy_batched, why_unreadable
 
 
 def attention(
@@ -60,10 +61,9 @@ class _Attention(torch.autograd.Function):
 
 def _is_watched(d_out: Tensor, d_lse: Tensor | None) -> bool:
     """Whether backward is itself differentiated, mapped or traced, although forward was not."""
-    if torch.is_grad_enabled() or ops.are_needed(d_out, d_lse):
+    if torch.is_grad_enabled() or why_unreadable(d_out, d_lse):
         return True
-    mapped = torch._C._functorch.is_legacy_batchedtensor  # as is_grads_batched=True makes them
-    return mapped(d_out) or (d_lse is not None and mapped(d_lse))
+    return is_legacy_batched(d_out) or is_legacy_batched(d_lse)
 
 
 def _callers_tensors(mask: Any) -> list[Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headwise import backends
-from headwise.core import tracing
+from headwise.core import torch_internals, tracing
 from headwise.core.options import Options
 
 
@@ -14,9 +14,9 @@ def readable(name: str, x: Tensor) -> Tensor:
     """`x` with its values at its address and strides, which is how kernels read it."""
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one, with a mask")
-    if tracing.is_compiling():
+    if tracing.is_compiling_or_exporting():
         return x
-    if x._is_zerotensor():  # autograd's gradient for sgn and the like, which has no storage
+    if torch_internals.is_zero_tensor(x):
         return x.clone()
     return x.resolve_neg() if x.is_neg() else x
 

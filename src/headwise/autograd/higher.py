@@ -17,7 +17,8 @@ from torch import Tensor
 
 from headwise import backends
 from headwise.autograd import batching, blockwise, gradients, schema
-from headwise.core import arrays
+from headwise.core import arrays, torch_internals
+from headwise.core.errors import Unsupported
 from headwise.core.problem import Problem
 
 Axes = tuple[int | None, int | None]  # a tensor's axis of queries and of keys, from the end
@@ -193,7 +194,7 @@ def _part(x: Tensor, axes: Axes, queries: slice, keys: slice) -> Tensor:
 def _plain_autograd(q: Tensor) -> Iterator[None]:
     """Without the caller's autocast, and the hooks with which checkpointing drops saved tensors."""
     with ExitStack() as stack, torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
-        if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        if torch_internals.may_set_saved_tensors_hooks():
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
             )
@@ -201,10 +202,8 @@ def _plain_autograd(q: Tensor) -> Iterator[None]:
 
 
 def _refuse_tracing(q: Tensor) -> None:
-    keys = torch._C._TorchDispatchModeKey
-    modes = (torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
-    if q.is_meta or any(mode is not None for mode in modes):
-        raise NotImplementedError(
+    if q.is_meta or torch_internals.is_in_fake_or_proxy_mode():
+        raise Unsupported(
             "headwise's second derivatives, and its forward mode on a GPU, cannot be compiled or "
             "traced; take them outside torch.compile"
         )

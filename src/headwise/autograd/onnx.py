@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from headwise.core import arrays, tracing
+from headwise.core.errors import Unsupported
 from headwise.core.mask import as_mask
 from headwise.core.options import Options
 from headwise.core.spans import UNBOUNDED, Rule, packed_reach
@@ -20,13 +21,13 @@ from headwise.core.spans import UNBOUNDED, Rule, packed_reach
 
 def is_exporting() -> bool:
     onnx = sys.modules.get("torch.onnx")
-    return onnx is not None and tracing.is_tracing() and onnx.is_in_onnx_export()
+    return onnx is not None and tracing.is_intercepting() and onnx.is_in_onnx_export()
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """(out, lse)."""
     if options.score_mod is not None:
-        raise NotImplementedError("a score_mod cannot be exported to ONNX; pass its term as bias=")
+        raise Unsupported("a score_mod cannot be exported to ONNX; pass its term as bias=")
 
     def per_head(x: Any) -> Tensor:
         return _tensor(x, q).to(q.dtype)[..., None, None]
@@ -98,7 +99,7 @@ def _visible(rule: Rule, scores: Tensor, queries: Tensor, positions: Tensor, key
         same = (end == (keys[:, None] >= cu_k).sum(-1)) & (keys < cu_k[-1])
         shift = torch.cat([cu_k - cu_q, cu_q[:1]])
         return same & in_window(keys - (queries + shift[end]), *packed_reach(rule))
-    raise NotImplementedError(f"masks.{rule.kind} cannot be exported to ONNX; pass a boolean array")
+    raise Unsupported(f"masks.{rule.kind} cannot be exported to ONNX; pass a boolean array")
 
 
 def _per_entry(x: Any, scores: Tensor) -> Any:

@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.autograd import forward_ad
 
 from headwise.autograd import batching, gradients, higher, onnx, schema, tangents
 from headwise.autograd.higher import Derivative
 from headwise.autograd.schema import SCHEMA, OpArgs, flatten, gather, spread, unflatten
-from headwise.core import arrays, sizes, tracing
+from headwise.core import arrays, sizes, torch_internals
+from headwise.core.errors import Unsupported
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 # `tensors` holds no None, but jacobian(vectorize=True) maps no op that declares a Tensor[].
 _BACKWARD_SCHEMA = (
     "Tensor out, Tensor stats, Tensor d_out, Tensor? d_lse, bool with_bias, "
@@ -24,12 +22,6 @@ _BACKWARD_SCHEMA = (
 )
 # Told of each run of the op, and when it began. A compiled graph's calls are seen nowhere else.
 observers: list[Callable[[float, OpArgs], None]] = []
-
-
-def are_needed(*inputs: Any) -> bool:
-    """Whether torch is tracing or transforming, or one of these is more than its memory."""
-    tensors = (x for x in inputs if isinstance(x, Tensor))
-    return tracing.is_tracing() or any(type(x) not in _PLAIN or x.is_meta for x in tensors)
 
 
 def backward(*arguments: Any) -> Sequence[Tensor]:
@@ -55,8 +47,8 @@ def wanted(needs: Sequence[bool], grads: Sequence[Any], captured: range) -> tupl
 )
 def forward_op(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
     """(out, lse, stats)."""
-    if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
-        raise NotImplementedError(  # it calls the bare op, which would drop the tangents
+    if torch_internals.is_in_forward_mode():
+        raise Unsupported(  # it calls the bare op, which would drop the tangents
             "an exported or traced program has no forward mode; use the model that it came from"
         )
     start, args = perf_counter(), OpArgs(*call)
@@ -76,7 +68,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, q.new_empty(size.rows, dtype=wide), q.new_empty((*size.rows, 2), dtype=wide)
 
 
-@forward_op.register_torch_dispatch(FunctionalTensorMode)
+@forward_op.register_torch_dispatch(torch_internals.functional_tensor_mode())
 def _(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """The ONNX exporter may be given a program that was exported earlier, with the op in it."""
     if not ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()):

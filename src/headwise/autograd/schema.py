@@ -65,7 +65,11 @@ def flatten(q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str) -> 
         score_mod = "/".join([function.text, *map(str, function.differentiated)])
         tensors.extend(_as_tensors(function))
     offset, seed = options.offset, options.seed if options.dropout else None
-    if not (offset is None or tracing.is_compiling() or isinstance(offset, (Tensor, torch.SymInt))):
+    if not (
+        offset is None
+        or tracing.is_compiling_or_exporting()
+        or isinstance(offset, (Tensor, torch.SymInt))
+    ):
         spans.place(sizes.measure(q.shape, k.shape, v.shape).scores, offset, arrays.HOST)
     if isinstance(offset, (int, torch.SymInt)) and not isinstance(offset, bool):
         numbers, offset = [*numbers, offset], None
@@ -158,7 +162,7 @@ def _score_option(name: str, x: Any) -> Any:
         return None if x is None else _number(name, x)
     if isinstance(x, Tensor):
         return x
-    if tracing.is_compiling():
+    if tracing.is_compiling_or_exporting():
         return torch.as_tensor(x, dtype=None if hasattr(x, "dtype") else torch.float64)
     return arrays.to_tensor(arrays.as_floats(name, x))
 

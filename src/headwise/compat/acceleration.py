@@ -167,14 +167,14 @@ def _idle_message(model: nn.Module) -> str:
 
 def _warn_if_idle(model: nn.Module, inputs: Any, output: Any) -> None:
     """A hook for the first pass. Pickles name it."""
-    if not tracing.is_tracing():
+    if not tracing.is_intercepting():
         _remove_warning(model)
         if not scope.may_have_attended(model):
             warnings.warn(_idle_message(model), stacklevel=5)
 
 
 def _raise_if_idle(model: nn.Module, inputs: Any, output: Any) -> None:
-    if not (tracing.is_tracing() or scope.may_have_attended(model)):
+    if not (tracing.is_intercepting() or scope.may_have_attended(model)):
         raise ValueError(_idle_message(model))
 
 

@@ -213,7 +213,7 @@ def _blank(original: type) -> Any:
 
 def _fusable(module: MultiheadAttention, *given: Tensor) -> tuple[list[Tensor], list[fused.Linear]]:
     """The inputs with the batch first, and the four projections; or nothing, if not to be fused."""
-    if tracing.is_tracing() or hooks.is_hooked(module):
+    if tracing.is_intercepting() or hooks.is_hooked(module):
         return [], []
     out = module.out_proj
     if "parametrizations" in module._modules or "parametrizations" in out._modules:

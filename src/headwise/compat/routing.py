@@ -55,7 +55,7 @@ def obstacle(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> str 
 def run(call: SdpaCall, attention: Callable[..., Any] = functional.attention) -> Tensor:
     query, key, value, mask, dropout, causal, scale, grouped = call
     saved = tracing.needs_grad(query, key, value, mask)
-    if saved and not tracing.is_tracing():
+    if saved and not tracing.is_intercepting():
         query, key, value, mask = _with_copies(call)
     q, k, v = sdpa._match_heads(query, key, value, grouped)
     out = attention(q, k, v, scale=scale, dropout=dropout, **sdpa._as_options(mask, causal))

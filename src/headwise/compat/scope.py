@@ -101,7 +101,9 @@ def _blank(original: type, methods: tuple[str, ...]) -> Any:
 def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def scoped(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if tracing.is_dynamo():  # inside a checkpoint, entering a mode would count as a side effect
+        if (
+            tracing.is_dynamo_tracing()
+        ):  # inside a checkpoint, entering a mode would count as a side effect
             unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
             return unchecked(_enter, method, self, args, kwargs)
         outer = torch.overrides._get_current_function_mode()
@@ -135,7 +137,7 @@ class _Scope(TorchFunctionMode):
 
 
 def _attend(module: nn.Module, call: SdpaCall) -> Tensor:
-    if tracing.is_dynamo():
+    if tracing.is_dynamo_tracing():
         _note_compilation(_class_name(module))
     else:
         vars(module)[_ATTENDED] = True
@@ -148,7 +150,7 @@ def _attend(module: nn.Module, call: SdpaCall) -> Tensor:
         return _attend_hooked(module, call)
     if reason is None and not onnx.is_exporting():
         return routing.run(call)
-    if reason and not (tracing.is_compiling() or call.query.is_meta):
+    if reason and not (tracing.is_compiling_or_exporting() or call.query.is_meta):
         warnings.warn(f"headwise leaves this call to torch, since it has {reason}", stacklevel=3)
     return _SDPA(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
 

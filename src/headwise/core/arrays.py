@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from headwise.core.errors import ShapeError
-from headwise.core.tracing import is_compiling, is_tracing
+from headwise.core.torch_internals import is_zero_tensor, why_unreadable
+from headwise.core.tracing import is_compiling_or_exporting
 
 Array: TypeAlias = Any  # a NumPy array or a torch tensor
 
@@ -91,11 +92,8 @@ def checked_address(x: Array, elements: int | None = None) -> int:
 
 def in_storage(x: Array) -> Array:
     """An array that torch is about to read. Some of its operations crash on freed storage."""
-    if is_tensor(x) and not is_tracing():
-        torch = library(x)
-        plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-        if plain and not (x.is_meta or x.is_nested or x._is_zerotensor()):
-            checked_address(x)
+    if is_tensor(x) and not why_unreadable(x) and not is_zero_tensor(x):
+        checked_address(x)
     return x
 
 
@@ -122,7 +120,7 @@ def to_tensor(x: Any) -> Array:
     torch = sys.modules["torch"]
     if is_tensor(x):
         return x
-    if is_compiling():
+    if is_compiling_or_exporting():
         return torch.as_tensor(x)
     array = np.asarray(x)
     stored = _stored(array)

@@ -16,6 +16,18 @@ class ShapeError(ValueError):
     __module__ = "headwise"
 
 
+class Unsupported(NotImplementedError):
+    """A call that may be valid, but that we cannot run. A takeover then leaves it to torch."""
+
+
+class Untraceable(Unsupported, TypeError):
+    """A user's function does what its graph cannot express."""
+
+
+class TooLarge(Unsupported, ShapeError):
+    """Sizes that fit together, but exceed a limit of the kernels."""
+
+
 @contextmanager
 def needs_extra(extra: str, *modules: str) -> Iterator[None]:
     """Wrap the imports of an optional dependency, so that its absence names the extra.

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from headwise.core.errors import ShapeError
+from headwise.core.errors import ShapeError, TooLarge
 
 MAX_TOKENS = 2**31 - 1
 MAX_HEAD_SIZE = 1024
@@ -43,7 +43,7 @@ def measure(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> Sizes
         return _measure(q, k, v)
     except ShapeError as error:
         values = "" if v == k else f", v {tuple(v)}"
-        raise ShapeError(f"{error}. Got q {tuple(q)}, k {tuple(k)}{values}") from None
+        raise type(error)(f"{error}. Got q {tuple(q)}, k {tuple(k)}{values}") from None
 
 
 def _measure(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> Sizes:
@@ -68,21 +68,19 @@ def _measure(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> Size
             f"q has {heads} heads on axis -3, which is not a multiple of k's {kv_heads}. {layout}"
         )
     if d_k > MAX_HEAD_SIZE or d_v > MAX_HEAD_SIZE:
-        raise ShapeError(
-            f"head size {max(d_k, d_v)} exceeds the limit of {MAX_HEAD_SIZE}. {layout}"
-        )
+        raise TooLarge(f"head size {max(d_k, d_v)} exceeds the limit of {MAX_HEAD_SIZE}. {layout}")
     if n_q > MAX_TOKENS or n_k > MAX_TOKENS:
-        raise ShapeError(f"{max(n_q, n_k)} tokens exceed the limit of {MAX_TOKENS}")
+        raise TooLarge(f"{max(n_q, n_k)} tokens exceed the limit of {MAX_TOKENS}")
     sizes = Sizes(_broadcast_lead(q[:-3], k[:-3], v[:-3]), heads, kv_heads, n_q, n_k, d_k, d_v)
     if math.prod(sizes.rows) * (d_v + 2) > MAX_ELEMENTS:
-        raise ShapeError(f"an output of shape {sizes.out} exceeds the limit of 2**40 elements")
+        raise TooLarge(f"an output of shape {sizes.out} exceeds the limit of 2**40 elements")
     return sizes
 
 
 def _broadcast_lead(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     rank = max(map(len, shapes))
     if rank > MAX_LEADING_AXES:
-        raise ShapeError(f"{rank} axes before the heads exceed the limit of {MAX_LEADING_AXES}")
+        raise TooLarge(f"{rank} axes before the heads exceed the limit of {MAX_LEADING_AXES}")
     lead = [1] * rank
     for name, shape in zip("qkv", shapes, strict=True):
         for axis in range(-len(shape), 0):

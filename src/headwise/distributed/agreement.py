@@ -42,7 +42,7 @@ def raising_on_all_ranks(group: Group, x: Any) -> Iterator[list[Facts]]:
     The block appends this rank's facts to the list. Afterwards it holds every rank's, in order.
     `x` is the call's first argument, which the block has yet to check.
     """
-    tracing.refuse_recording("a call across ranks")
+    tracing.refuse_example_tracing("a call across ranks")
     _, size = rank_and_size(group)
     facts: list[Any] = []
     cause = None

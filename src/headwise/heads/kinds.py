@@ -71,7 +71,7 @@ class Kinds:
         given, shape = by_name(module, args, kwargs), None
         if isinstance(module, MultiheadAttention) and "query" in given and "key" in given:
             query, key = given["query"], given["key"]
-            same = query is key or (not tracing.is_tracing() and torch.equal(query, key))
+            same = query is key or (not tracing.is_intercepting() and torch.equal(query, key))
             shape = None if same else ()
         for name in _CONTEXT_ARGUMENTS:
             if given.get(name) is not None:
@@ -80,7 +80,9 @@ class Kinds:
 
 
 def _thread() -> int:
-    return 0 if tracing.is_dynamo() else threading.get_ident()  # Dynamo cannot trace the call
+    return (
+        0 if tracing.is_dynamo_tracing() else threading.get_ident()
+    )  # Dynamo cannot trace the call
 
 
 def _names_a_context(module: torch.nn.Module) -> bool:

@@ -116,7 +116,9 @@ def attend(
     if not args.with_lse:
         return Result.of(functional.attention(q, k, v, dropout=rate, **scoring))
     if rate:
-        tracing.refuse_recording("return_attn_probs with dropout", "set return_attn_probs=False")
+        tracing.refuse_example_tracing(
+            "return_attn_probs with dropout", "set return_attn_probs=False"
+        )
     seed = int(autograd.draw_seed()) if rate else 0
     out, lse = functional.attention(q, k, v, dropout=rate, seed=seed, return_lse=True, **scoring)
     weights = None

@@ -51,7 +51,7 @@ def flash_attn_with_kvcache(
     It has no gradient. A call that raises leaves the caches as they were. `num_splits` is a hint
     that changes no result, and the kernel chooses its own.
     """
-    tracing.refuse_recording("flash_attn_with_kvcache")
+    tracing.refuse_example_tracing("flash_attn_with_kvcache")
     args = FlashArgs(
         0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, return_softmax_lse
     )

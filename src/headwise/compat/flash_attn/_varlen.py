@@ -37,7 +37,7 @@ def attend_packed(q: Tensor, k: Tensor, v: Tensor, cu_q: Any, cu_k: Any, args: F
 def attend_table(
     q: Tensor, k: Tensor, v: Tensor, cu_q: Any, cu_k: Any, args: FlashArgs, block_table: Any
 ) -> Result:
-    tracing.refuse_recording("a varlen call with a block_table")
+    tracing.refuse_example_tracing("a varlen call with a block_table")
     cu_q, cu_k = _boundaries(cu_q, cu_k, len(q), MAX_TOKENS)
     table = on_host("block_table", block_table)
     pages = Pages("block_table", table, k.shape[1], 0 * cu_k[1:], np.diff(cu_k))
@@ -86,7 +86,7 @@ def _equal(cu_q: Any, cu_k: Any) -> bool:
     if cu_q is cu_k:
         return True
     cu_q, cu_k = arrays.to_tensor(cu_q), arrays.to_tensor(cu_k)
-    if not tracing.is_recording():
+    if not tracing.is_example_tracing():
         return torch.equal(cu_q, cu_k)
     message = "in a traced call with ALiBi, cu_seqlens_q must equal cu_seqlens_k"
     tracing.require(cu_q == cu_k, message)
@@ -98,7 +98,7 @@ def _attend_with_own_options(
     q: Tensor, k: Tensor, v: Tensor, cu_q: Any, cu_k: Any, args: FlashArgs
 ) -> Result:
     """For sequences that each have their own ALiBi, or return their own weights."""
-    tracing.refuse_recording("a varlen call with ALiBi or weights for each sequence")
+    tracing.refuse_example_tracing("a varlen call with ALiBi or weights for each sequence")
     cu_q, cu_k = _boundaries(cu_q, cu_k, len(q), len(k))
     args.check_batch(len(cu_q) - 1)
     if args.with_weights or not q.is_cpu:  # Triton takes no score_mod

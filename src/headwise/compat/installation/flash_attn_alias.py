@@ -77,7 +77,7 @@ def _counting(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def counted(*args: Any, **kwargs: Any) -> Any:
-        if tracing.is_tracing():
+        if tracing.is_intercepting():
             return function(*args, **kwargs)
         given = dict(zip(parameters, args, strict=False)) | kwargs
         q, k = given.get(parameters[0]), given.get(keys)

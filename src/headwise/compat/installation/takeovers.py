@@ -63,7 +63,7 @@ def native_multihead(original: Any, keyset: Any, *args: Any) -> Any:
 
 def multihead_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Off the fast path it calls SDPA, unless it returns weights. Those calls are only counted."""
-    if tracing.is_tracing():
+    if tracing.is_intercepting():
         return original(*args, **kwargs)
     start = perf_counter()
     out, weights = original(*args, **kwargs)
@@ -102,7 +102,7 @@ def varlen_attn(
 
 def counted(run: Callable[[], Any], *described: Any) -> Any:
     """Run a call on the kernels. A traced one is counted by `observe_op`, each time it runs."""
-    if tracing.is_tracing():
+    if tracing.is_intercepting():
         return run()
     start = perf_counter()
     result = run()
@@ -130,8 +130,8 @@ def _either(
         try:
             return counted(ours, *described)
         except _REFUSALS as error:  # torch may take what we refuse, or else has its own message
-            reason = "an unsupported call" if tracing.is_dynamo() else _first_clause(error)
-    if tracing.is_dynamo():
+            reason = "an unsupported call" if tracing.is_dynamo_tracing() else _first_clause(error)
+    if tracing.is_dynamo_tracing():
         _record_while_compiling(described[0], reason)
         return theirs()
     start = perf_counter()
@@ -141,13 +141,13 @@ def _either(
 
 
 def _obstacle(*tensors: Tensor) -> str | None:
-    if tracing.is_tracing():
+    if tracing.is_intercepting():
         # In torch 2.9, Dynamo takes is_exporting() for True whatever it compiles.
         if torch.compiler._is_exporting_flag or tracing.is_jit_tracing():
             return "the program is being exported or traced"
-        if not tracing.is_dynamo() and torch._C._are_functorch_transforms_active():
+        if not tracing.is_dynamo_tracing() and torch._C._are_functorch_transforms_active():
             return "a torch.func transform"
-        if not tracing.is_dynamo() and _is_counting_flops():
+        if not tracing.is_dynamo_tracing() and _is_counting_flops():
             return "FlopCounterMode counts torch's operators"
     return routing.obstacle(*tensors)
 
@@ -221,7 +221,7 @@ def _layer(inputs: list[Tensor], heads: int, parameters: list[Tensor], mask: Any
     width, counts, options = len(weight), (heads,) * 3, {"mask": mask}
     linears = [fused.Linear(packed, biases, width, i * width) for i in range(3)]
     linears.append(fused.Linear(weight, bias, width))
-    if not tracing.is_tracing() and fused.accepts(inputs, linears, counts, options):
+    if not tracing.is_intercepting() and fused.accepts(inputs, linears, counts, options):
         return fused.attention_layer(inputs, linears, counts, options)
     projected = map(F.linear, inputs, packed.chunk(3), biases.chunk(3))
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)

@@ -131,7 +131,9 @@ def _implied_mask(
     ):
         return {}
     left, right = (width - 1, width - 1) if isinstance(width, int) else width or (None, None)
-    if causal and tracing.is_recording():  # the choice below, as arithmetic that a trace keeps
+    if (
+        causal and tracing.is_example_tracing()
+    ):  # the choice below, as arithmetic that a trace keeps
         is_single_query = 2 // (query.shape[2] + 1)
         return {"mask": masks.window(left, 0), "offset": is_single_query * (key.shape[2] - 1)}
     if causal and query.shape[2] > 1:
@@ -174,7 +176,7 @@ def _wants_weights(module: nn.Module, kwargs: dict[str, Any]) -> bool:
     """Not every model passes `output_attentions` down, so transformers' recorder is asked too."""
     if kwargs.get("output_attentions") or kwargs.get(falcon.WANTS_WEIGHTS):
         return True
-    if tracing.is_compiling() and not _active_collector.compiling:
+    if tracing.is_compiling_or_exporting() and not _active_collector.compiling:
         return False  # the recorder is then a context variable, which Dynamo cannot read
     recording = _active_collector.get()
     return bool(recording) and any("attentions" in name for name in recording)

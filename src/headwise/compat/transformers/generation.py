@@ -78,7 +78,7 @@ class _Layer(DynamicLayer):
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         update = super().update
-        if tracing.is_tracing() or self.keys is None or self.keys.nbytes < _MIN_BYTES:
+        if tracing.is_intercepting() or self.keys is None or self.keys.nbytes < _MIN_BYTES:
             return update(*args, **kwargs)
         with self._buffers:
             return update(*args, **kwargs)
@@ -138,7 +138,7 @@ def append_in_place(backend: str) -> None:
 
     @wraps(generate)
     def restoring(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if tracing.is_tracing():
+        if tracing.is_intercepting():
             return generate(model, *args, **kwargs)
         converted = weakref.WeakSet[Any]()
         token = _converted.set(converted)
@@ -155,7 +155,7 @@ def append_in_place(backend: str) -> None:
     ) -> Any:
         result = prepare(model, generation_config, model_kwargs, *args, **kwargs)
         ours = model.config.get_text_config(decoder=True)._attn_implementation == backend
-        if ours and not tracing.is_tracing() and (converted := _converted.get()) is not None:
+        if ours and not tracing.is_intercepting() and (converted := _converted.get()) is not None:
             _convert(model_kwargs.values(), converted)
         return result
 

@@ -92,7 +92,9 @@ def _changes_nothing(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return probe.to(*args[1:], **kwargs) is probe
     if func is Tensor.__getitem__:
         index = args[1] if isinstance(args[1], tuple) else (args[1],)
-        if tracing.is_recording():  # a bound may take in all of the example, and not a later input
+        if (
+            tracing.is_example_tracing()
+        ):  # a bound may take in all of the example, and not a later input
             return len(index) <= 4 and all(map(_is_unbounded, index))
         return len(index) <= 4 and all(
             isinstance(part, slice) and part.indices(size) == (0, size, 1)

@@ -50,7 +50,7 @@ def translate(predicate: Predicate, layout: Layout) -> Mask | None:
     if predicate is masking_utils.bidirectional_mask_function:
         return None
     # Dynamo cannot look into a closure that it has traced.
-    reader = None if tracing.is_dynamo() else _reader(predicate)
+    reader = None if tracing.is_dynamo_tracing() else _reader(predicate)
     if reader is None:
         raise UnknownPattern
     cells = zip(predicate.__code__.co_freevars, predicate.__closure__ or (), strict=True)
@@ -70,7 +70,7 @@ def _window(left: int | None, right: int | None, layout: Layout) -> Mask | None:
     if layout.positions is not None and not layout.packed:
         raise UnknownPattern  # only within one sequence do positions and indices differ alike
     # A window that hides nothing from a trace's example may hide keys from a later input.
-    if isinstance(layout.offset, int) and not tracing.is_tracing():
+    if isinstance(layout.offset, int) and not tracing.is_intercepting():
         reaches_first = left is None or layout.offset + layout.n_q - 1 - left <= 0
         reaches_last = right is None or layout.offset + right >= layout.n_k - 1
         if reaches_first and reaches_last:

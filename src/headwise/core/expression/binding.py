@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from headwise.core.arrays import Array, Space, in_storage, is_tensor
+from headwise.core.errors import Unsupported
 from headwise.core.expression.graph import Traced, require_torch
 
 
@@ -29,7 +30,7 @@ def bind(
     name: str, function: Traced, scores: tuple[int, ...], positions: Array, space: Space
 ) -> Traced:
     if space.device is not None:
-        raise NotImplementedError(
+        raise Unsupported(
             f"{name} runs only on the CPU backend, not on Triton's kernels; on CUDA use "
             "headwise.compat.flex_attention, which calls torch's own"
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headwise.core.arrays import Array, like, to_tensor
 from headwise.core.expression.graph import INDICES, Traced
+from headwise.core.torch_internals import outside_torch_func
 
 # Every other primitive is torch's function of its name.
 _RENAMED: dict[str, Callable[..., Tensor]] = {
@@ -30,7 +31,7 @@ def modified_scores(function: Traced, scores: Array, visible: Array) -> Array:
 
 def shown(function: Traced, model: Array) -> Array:
     """A custom mask as a dense array, in the library of `model`."""
-    with torch.no_grad(), torch._C._DisableFuncTorch():  # whose tensors NumPy could not take
+    with torch.no_grad(), outside_torch_func():  # whose tensors NumPy could not take
         return like(_evaluate("the custom mask", function, torch.tensor(True)), model)
 
 

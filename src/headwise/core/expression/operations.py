@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headwise.core.errors import Unsupported
 from headwise.core.expression.graph import DTYPES, ELEMENTARY, ROUNDINGS, is_float
 from headwise.core.expression.symbols import (
     ARITHMETIC,
@@ -128,7 +129,7 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 def _extreme(name: str, elementwise: Operation) -> Operation:
     def record(input: Any, other: Any = None) -> Any:
         if other is None or isinstance(other, int):
-            raise NotImplementedError(
+            raise Unsupported(
                 f"{tape_of([input]).name} calls {name} as a reduction, which is not supported"
             )
         return elementwise(input, other)
@@ -143,7 +144,7 @@ def _to(x: Any, *targets: Any, **named: Any) -> Any:
         dtype = getattr(target, "dtype", target)
         if isinstance(dtype, torch.dtype):
             if dtype not in COMPUTED_AS or dtype in (torch.uint8, torch.int8, torch.int16):
-                raise NotImplementedError(f"{tape.name} casts to {dtype}, which is not supported")
+                raise Unsupported(f"{tape.name} casts to {dtype}, which is not supported")
             return x.to(dtype) if isinstance(x, Tensor) else tape.lift(x, COMPUTED_AS[dtype])
     return x
 
@@ -165,7 +166,7 @@ def _index(source: Any, index: Any) -> Any:
     )
     indices = [*indices, *(index if isinstance(index, tuple) else [index])]
     if any(x is None or x is Ellipsis or isinstance(x, slice) for x in indices):
-        raise NotImplementedError(
+        raise Unsupported(
             f"{tape.name} mixes an index with a slice, None or `...`, which is not supported; "
             "give one integer for each axis"
         )
@@ -188,7 +189,7 @@ def _embedding(
     sparse: bool = False,
 ) -> Any:
     if padding_idx is not None or max_norm is not None or scale_grad_by_freq or sparse:
-        raise NotImplementedError(
+        raise Unsupported(
             f"{x.tape.name} calls embedding with padding_idx, max_norm, scale_grad_by_freq or "
             "sparse, which is not supported"
         )
@@ -227,9 +228,7 @@ def _pure(name: str, activation: Operation) -> Operation:
 
     def record(x: Any, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
         if inplace:
-            raise NotImplementedError(
-                f"{x.tape.name} calls {name} in place, which is not supported"
-            )
+            raise Unsupported(f"{x.tape.name} calls {name} in place, which is not supported")
         return activation(x, *args, **kwargs)
 
     return record

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headwise.core.errors import TooLarge, Unsupported, Untraceable
 from headwise.core.expression.graph import DTYPES, MAX_AXES, Node
-from headwise.core.tracing import is_dynamo
+from headwise.core.tracing import is_dynamo_tracing
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}  # by torch's names; operations.py fills it
 
@@ -43,7 +44,9 @@ class Tape:
             return x.kind
         if isinstance(x, Tensor):
             if x.dtype not in COMPUTED_AS:
-                raise TypeError(f"{self.name} captures a tensor of {x.dtype}, which it cannot read")
+                raise Untraceable(
+                    f"{self.name} captures a tensor of {x.dtype}, which it cannot read"
+                )
             return COMPUTED_AS[x.dtype]
         if isinstance(x, (bool, np.bool_)):
             return "bool"
@@ -53,7 +56,7 @@ class Tape:
             return "float32"
         if isinstance(x, Subtensor):
             self.refuse_array(x.tensor, len(x.indices))
-        raise TypeError(f"{self.name} works on tensors and numbers, not on {type(x).__name__}")
+        raise Untraceable(f"{self.name} works on tensors and numbers, not on {type(x).__name__}")
 
     def lift(self, x: Any, dtype: str) -> "Symbol":
         """`x` as a symbol of this dtype."""
@@ -64,7 +67,7 @@ class Tape:
             x = self.load(x.reshape(()) if x.ndim else x, [])
         if isinstance(x, Symbol):
             if x.tape is not self:
-                raise TypeError(f"{self.name} uses a value that was kept from another call")
+                raise Untraceable(f"{self.name} uses a value that was kept from another call")
             return x if own == dtype else self.record("cast", dtype, [x])
         if self.literal:
             return self.record("constant", dtype, detail=repr(float(x)))
@@ -75,10 +78,12 @@ class Tape:
 
     def load(self, tensor: Tensor, indices: list[Any]) -> "Symbol":
         if tensor.ndim > MAX_AXES:
-            raise ValueError(f"{self.name} captures a tensor of over {MAX_AXES} axes")
+            raise TooLarge(f"{self.name} captures a tensor of over {MAX_AXES} axes")
         for index in indices:
             if self.dtype_of(index) != "int64":
-                raise TypeError(f"{self.name} must index with integers, not {self.dtype_of(index)}")
+                raise Untraceable(
+                    f"{self.name} must index with integers, not {self.dtype_of(index)}"
+                )
         args = [self.lift(index, "int64") for index in indices]
         slots = [slot for slot, known in enumerate(self.captured) if known is tensor]
         if not slots:
@@ -87,12 +92,12 @@ class Tape:
         return self.record("load", self.dtype_of(tensor), args, str(slots[0]))
 
     def refuse_array(self, tensor: Tensor, n_indices: int) -> NoReturn:
-        if is_dynamo() and tuple(tensor.shape) == (0,):
-            raise NotImplementedError(
+        if is_dynamo_tracing() and tuple(tensor.shape) == (0,):
+            raise Unsupported(
                 f"torch.compile hides a call in {self.name} from its tracer: Python's abs, F.tanh, "
                 "F.sigmoid or F.hardswish. Write x.abs(), torch.tanh(x) and so on"
             )
-        raise TypeError(
+        raise Untraceable(
             f"{self.name} uses a tensor of shape {tuple(tensor.shape)} with {n_indices} indices. "
             "It computes one score at a time, so index every axis, as in table[h, q_idx - kv_idx]"
         )
@@ -117,13 +122,13 @@ class _Recorded:
         return lambda *args, **kwargs: apply(name, self, *args, **kwargs)
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(
+        raise Untraceable(
             f"{self.tape.name} uses Python's `if`, `and`, `or`, `not`, `min` or `max` on a score "
             "or an index, which has no single value; use torch.where, &, |, ~ or torch.minimum"
         )
 
     def __index__(self) -> NoReturn:
-        raise TypeError(
+        raise Untraceable(
             f"{self.tape.name} uses a score or an index as a Python number, but it has no single "
             "value; use torch's functions for those of math, and index tensors, not lists or "
             "NumPy arrays"
@@ -171,7 +176,7 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
     """Record the operation that torch has under this name."""
     tape, name = tape_of([*args, *kwargs.values()]), name[2:-2] if name[:2] == "__" else name
     if name not in OPERATIONS:
-        raise NotImplementedError(
+        raise Unsupported(
             f"{tape.name} calls {name}, which is not supported. It may use elementwise "
             "operations, out of place, and index the tensors that it captures"
         )

@@ -6,7 +6,7 @@ from typing import Any
 from headwise.core.expression import dynamo, operations  # noqa: F401  the last fills OPERATIONS
 from headwise.core.expression.graph import INDICES, Traced, is_float, to_text
 from headwise.core.expression.symbols import Tape
-from headwise.core.tracing import is_dynamo
+from headwise.core.tracing import is_dynamo_tracing
 
 
 def trace_score_mod(function: Any, dtype: str) -> Traced:
@@ -32,7 +32,7 @@ def _call(tape: Tape, function: Any, parameters: dict[str, str]) -> Any:
         raise TypeError(f"{expected}, not {type(function).__name__}")
     symbols = [tape.record(name, dtype) for name, dtype in parameters.items()]
     try:
-        result = dynamo.call(function, symbols) if is_dynamo() else function(*symbols)
+        result = dynamo.call(function, symbols) if is_dynamo_tracing() else function(*symbols)
     except TypeError:
         signature = inspect.signature(getattr(function, "forward", function))
         try:

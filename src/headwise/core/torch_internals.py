@@ -1,0 +1,317 @@
+"""The one file that names torch's private API, so that a new torch can break no other.
+
+It never imports torch. Until the caller has, nothing is traced and nothing is a tensor.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def why_unreadable(*tensors: Any, through_op: bool = False) -> str | None:
+    """Why a kernel cannot read these tensors in place, or None. What is no tensor is ignored.
+
+    With `through_op`, why it cannot even through our custom op, which a tracer records and to
+    which torch hands real values. Dtypes, autocast and gradients are the caller's to check, and
+    `arrays.checked_address` refuses a tensor whose memory is missing.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None
+    if not through_op and is_intercepting():
+        return "torch is tracing or transforming the call"
+    tensor, strided = torch.Tensor, torch.strided
+    for x in tensors:
+        if type(x) is not tensor and type(x) is not torch.nn.Parameter:
+            if not isinstance(x, tensor):
+                continue
+            if not (x.is_nested or (through_op and is_stand_in(x))):
+                return f"a tensor subclass, {type(x).__name__}"
+        if x.is_nested:
+            return "nested tensors"
+        if not (x.is_cpu or x.is_cuda):
+            return f"tensors on {x.device.type}"
+        if x.layout is not strided:
+            return "sparse tensors"
+        if not through_op and x.is_neg():
+            return "a lazily negated tensor"
+    return None
+
+
+# What torch is doing with the current call. Other files take these from `tracing`.
+
+
+def is_intercepting() -> bool:
+    """Whether torch must see each operator: under any tracer, transform or dispatch mode."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    private = torch._C
+    return bool(
+        private._len_torch_dispatch_stack()
+        or private._is_tracing()
+        or private._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (private._is_torch_function_mode_enabled() and is_example_tracing())  # pre_dispatch
+    )
+
+
+def is_compiling_or_exporting() -> bool:
+    """Under torch.compile or torch.export."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
+
+
+def is_dynamo_tracing() -> bool:
+    """Under torch.compile or a strict export, where Python's bytecode is traced."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def is_jit_tracing() -> bool:
+    """Under torch.jit.trace, where a tensor's sizes are tensors too."""
+    torch = sys.modules.get("torch")
+    return torch is not None and not is_dynamo_tracing() and torch._C._is_tracing()
+
+
+def is_example_tracing() -> bool:
+    """Under torch.jit.trace, make_fx or a non-strict export.
+
+    Unlike Dynamo, these have no graph breaks and never retrace: whatever Python decides for the
+    example is replayed for every input.
+    """
+    if "torch" not in sys.modules or is_dynamo_tracing():
+        return False
+    fx = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import
+    return is_jit_tracing() or (fx is not None and fx.get_proxy_mode() is not None)
+
+
+def is_transforming() -> bool:
+    """Under torch.func, or with dual tensors in use."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (is_in_torch_func() or _is_in_dual_level())
+
+
+# The functions below need torch to be imported.
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+def is_exporting() -> bool:
+    """In torch 2.9, Dynamo takes the public is_exporting() for True whatever it compiles."""
+    return _torch().compiler._is_exporting_flag
+
+
+def is_in_torch_func() -> bool:
+    return _torch()._C._are_functorch_transforms_active()
+
+
+def is_in_forward_mode() -> bool:
+    """Whether tangents are being carried along."""
+    return _is_in_dual_level() and _torch()._C._is_fwd_grad_enabled()
+
+
+def _is_in_dual_level() -> bool:
+    return _torch().autograd.forward_ad._current_level >= 0
+
+
+def is_in_fake_or_proxy_mode() -> bool:
+    private = _torch()._C
+    keys = private._TorchDispatchModeKey.FAKE, private._TorchDispatchModeKey.PROXY
+    return any(private._get_dispatch_mode(key) is not None for key in keys)
+
+
+def is_counting_flops() -> bool:
+    modes = _torch().utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
+def has_function_mode() -> bool:
+    """Whether a TorchFunctionMode is active, as `with torch.device(...)` is."""
+    return _torch()._C._is_torch_function_mode_enabled()
+
+
+def innermost_function_mode() -> Any:
+    return _torch().overrides._get_current_function_mode()
+
+
+def may_set_saved_tensors_hooks() -> bool:
+    """torch.func.grad, for one, forbids them."""
+    return _torch()._C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def outside_torch_func() -> AbstractContextManager[None]:
+    """Tensors made in this block are plain ones, whichever transform is active."""
+    return _torch()._C._DisableFuncTorch()
+
+
+# Tensors
+
+
+def is_fake(x: Any) -> bool:
+    return isinstance(x, _torch()._subclasses.FakeTensor)
+
+
+def is_stand_in(x: Any) -> bool:
+    """Whether this is one of the subclasses that a tracer passes in place of a plain tensor."""
+    subclasses = _torch()._subclasses
+    return type(x) in (subclasses.FakeTensor, subclasses.functional_tensor.FunctionalTensor)
+
+
+def functional_tensor_mode() -> Any:
+    return _torch()._subclasses.functional_tensor.FunctionalTensorMode
+
+
+def is_zero_tensor(x: Any) -> bool:
+    """Autograd's gradient for sgn and the like, which has no storage."""
+    return x._is_zerotensor()
+
+
+def without_torch_func_wrappers(x: Any) -> Any:
+    functorch = _torch()._C._functorch
+    while functorch.is_functorch_wrapped_tensor(x):
+        x = functorch.get_unwrapped(x)
+    return x
+
+
+def is_legacy_batched(x: Any) -> bool:
+    """Whether `vectorize=True` or `is_grads_batched=True` has batched it. No vmap rule sees it."""
+    torch = _torch()
+    return isinstance(x, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(x)
+
+
+def remove_legacy_batch(x: Any) -> Any:
+    """A plain tensor, with the batch as its first axis."""
+    return _torch()._remove_batch_dim(x, _legacy_batch_level(), 0, 0)
+
+
+def add_legacy_batch(x: Any) -> Any:
+    return _torch()._add_batch_dim(x, 0, _legacy_batch_level())
+
+
+def _legacy_batch_level() -> int:
+    _torch()._C._vmapmode_increment_nesting()
+    return _torch()._C._vmapmode_decrement_nesting()
+
+
+def assert_in_graph(condition: Any, message: str) -> None:
+    """Check a boolean tensor of one element without reading it in Python."""
+    _torch()._assert_async(condition, message)
+
+
+def nested_sizes(x: Any) -> Any:
+    """(sequences, axes): the shape of each tensor in a strided nested one."""
+    return x._nested_tensor_size()
+
+
+def nested_from_list(tensors: Sequence[Any]) -> Any:
+    return _torch()._nested_tensor_from_tensor_list(list(tensors))
+
+
+def without_subclass_overrides() -> AbstractContextManager[None]:
+    return _torch()._C.DisableTorchFunctionSubclass()
+
+
+def storageless(subclass: type, shape: Sequence[int], strides: Sequence[int], **kwargs: Any) -> Any:
+    """An instance of a tensor subclass that has no memory."""
+    return _torch().Tensor._make_wrapper_subclass(subclass, shape, strides, **kwargs)
+
+
+def map_instances(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    """Nested tuples, lists and dicts, with each instance of `kind` changed."""
+    return _torch().utils._pytree.tree_map_only(kind, change, tree)
+
+
+# Modules
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_global_forward_hooks() -> bool:
+    every_module = _torch().nn.modules.module
+    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
+def forward_hooks(module: Any) -> list[Callable[..., Any]]:
+    """Those that run before `forward`, and those that run after it."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def remove_forward_hook(module: Any, hook: Callable[..., Any]) -> None:
+    """Without its handle, which a copy or a pickle of the module does not have."""
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, registered in hooks.items() if registered is hook]:
+            del hooks[key]
+
+
+def is_parametrized(module: Any) -> bool:
+    """As torch's public function, which is ten times slower for a module that is not."""
+    return "parametrizations" in module._modules
+
+
+# SDPA and the dispatcher
+
+
+def builtin_sdpa() -> Callable[..., Any]:
+    """F.scaled_dot_product_attention, even if someone has replaced that name."""
+    return _torch()._C._nn.scaled_dot_product_attention
+
+
+def call_composite_sdpa(*args: Any, **kwargs: Any) -> Any:
+    """torch's own SDPA, past any kernel that overrides it in the dispatcher."""
+    torch = _torch()
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch.ops.aten.scaled_dot_product_attention.default._op_dk(composite, *args, **kwargs)
+
+
+def is_math_sdpa_chosen() -> bool:
+    """Whether `sdpa_kernel` has turned the flash backend off, and left the math one on."""
+    private = _torch()._C
+    return not private._get_flash_sdp_enabled() and private._get_math_sdp_enabled()
+
+
+def destroy_library(library: Any) -> None:
+    """Remove all that a torch.library.Library has registered."""
+    library._destroy()
+
+
+# Dynamo
+
+
+def runs_while_compiling(function: Function) -> Function:
+    """Dynamo calls it, and traces nothing. As `assume_constant_result`, which imports Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def call_allowing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """For Dynamo, which otherwise refuses a side effect inside a checkpoint."""
+    utils = _torch()._dynamo.utils
+    return utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+def forget_compiled() -> None:
+    """Drop what tracers remember of SDPA's kernel and of each function's code."""
+    torch = _torch()
+    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
+    if is_dynamo_imported():
+        torch._dynamo.reset_code_caches()
+        torch._dynamo.variables.functions._spec_cache.clear()  # each function's parameters
+
+
+def config_entry(config: Any, name: str) -> Any:
+    """A setting of one of torch's config modules. Its `env_value_force` holds on every thread."""
+    return config._config[name]
