@@ -5,9 +5,9 @@ import pytest
 import torch
 from backends.cpu.probe import BFLOAT16_MODES
 from cases import Case, cases, check_backward, check_forward
-from functions.derivative_checks import check, tangents, values_and_gradients
-from functions.random_functions import random_score_mod
+from derivative_checks import check, tangents, values_and_gradients
 from hypothesis import given, settings
+from random_functions import random_score_mod
 
 import headwise
 from headwise import masks

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import closures, custom_masks, threads
+from headwise.backends.cpu import threads
 from headwise.backends.cpu.abi import (
     ARRAY,
     IDS,
@@ -19,6 +19,7 @@ from headwise.backends.cpu.abi import (
 )
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import operand
+from headwise.backends.cpu.user_functions import closures, custom_masks
 from headwise.core import dropout
 from headwise.core.arrays import Array, dtype_name, strides
 from headwise.core.options import SCORE_OPTIONS

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import closures, isa, packing, schedule, threads
+from headwise.backends.cpu import isa, packing, schedule, threads
 from headwise.backends.cpu.abi import SummarizeArgs
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import operand
+from headwise.backends.cpu.user_functions import closures
 from headwise.core import arrays
 from headwise.core.arrays import Array
 from headwise.core.problem import Problem

@@ -2,7 +2,7 @@
 
 import torch
 from cases import assert_accurate
-from functions.random_functions import differentiable, noise
+from random_functions import differentiable, noise
 from torch.autograd import forward_ad
 
 

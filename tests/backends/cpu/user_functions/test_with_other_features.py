@@ -16,8 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import headwise
 from headwise import attention, masks
 from headwise.autograd.schema import flatten
-from headwise.backends.cpu import closures
-from headwise.backends.cpu.jit import function_cache
+from headwise.backends.cpu.user_functions import closures, function_cache
 from headwise.core import problem
 from headwise.core.arrays import Space
 from headwise.core.expression import binding

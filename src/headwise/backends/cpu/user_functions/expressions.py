@@ -25,12 +25,12 @@ from headwise.core.expression.graph import INDICES, Graph, Node, is_float, parse
 
 from ..abi import Closure
 from ..isa import DECODE_LANES
+from ..jit.linker import ENTRY
+from ..jit.simd import I32, I64
 from . import addressing, primitives
 from .captured import Slot, pointer, read, write
 from .dependence import DIAGONAL, EACH_KEY, FIXED, frequencies
-from .linker import ENTRY
 from .primitives import ELEMENTS, I1, aligned, any_lane, convert, like, single, widened
-from .simd import I32, I64
 
 PARAMETERS = (
     *("closure", "lanes", "group", "entry", "offset", "size", "heads", "queries"),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .. import isa
 from ..isa import Isa
-from . import disk_cache, linker
+from ..jit import disk_cache, linker
 
 
 class RoutineSpec(NamedTuple):
@@ -39,7 +39,7 @@ def load(spec: RoutineSpec) -> Routine:
 def _compile(source: str) -> bytes:
     from llvmlite import binding
 
-    from .compiler import optimise
+    from ..jit.compiler import optimise
 
     module, machine = binding.parse_assembly(source), linker.target_machine(isa.target())
     module.triple, module.data_layout = isa.target().triple, str(machine.target_data)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.backends.cpu import closures, isa, threads
+from headwise.backends.cpu import isa, threads
 from headwise.backends.cpu.abi import (
     BLOCK_KEYS,
     BLOCK_QUERIES,
@@ -23,6 +23,7 @@ from headwise.backends.cpu.abi import (
 )
 from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import operand
+from headwise.backends.cpu.user_functions import closures
 from headwise.core import arrays
 from headwise.core.arrays import Array
 from headwise.core.expression.graph import Traced

@@ -12,8 +12,8 @@ from numba import types
 
 from headwise.core.expression.graph import ELEMENTARY, is_float
 
-from . import elementary
-from .simd import I32, I64, VecType, call_llvm, shuffle, suffix
+from ..jit import elementary
+from ..jit.simd import I32, I64, VecType, call_llvm, shuffle, suffix
 
 I1, I8 = ir.IntType(1), ir.IntType(8)
 ELEMENTS = {"bool": I1, "int64": I64, "float32": ir.FloatType(), "float64": ir.DoubleType()}

@@ -14,9 +14,9 @@ from llvmlite import ir
 from headwise.core.expression.graph import is_float
 
 from ..abi import Captured
-from .pointers import widen_float16
+from ..jit.pointers import widen_float16
+from ..jit.simd import I32, I64
 from .primitives import ELEMENTS, I8, aligned, convert, like, single, vector, widened
-from .simd import I32, I64
 
 _I16 = ir.IntType(16)
 _EIGHT = ir.VectorType(I64, 1)([8])

@@ -1,18 +1,19 @@
 """Functions, forward mode and second derivatives against the float64 reference."""
 
+import numpy as np
 import pytest
 import torch
-from cases import cases, check_backward, check_forward
-from functions.derivative_checks import (
+from cases import Case, cases, check_backward, check_forward, laid_out
+from derivative_checks import (
     check,
     gradient_of_tangents,
     hessian_vector_product,
     tangents,
     values_and_gradients,
 )
-from functions.random_functions import random_score_mod
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_functions import random_score_mod
 
 from headwise import masks
 
@@ -63,3 +64,11 @@ def test_a_custom_mask_with_the_others(case, function, either):
     check_forward(case)
     check_backward(case)
     check(tangents, case)
+
+
+def test_a_score_mod_and_a_custom_mask(width):
+    rng, shapes = np.random.default_rng(0), [(2, 6, 70, 8), (2, 2, 200, 8), (2, 2, 200, 8)]
+    q, k, v = (laid_out(rng, shape, torch.float32, "tokens first") for shape in shapes)
+    case = Case(q, k, v, {"mask": masks.custom(lambda b, h, i, j: (i - j) // 70 % 2 == b)})
+    check(values_and_gradients, case, random_score_mod(1))
+    check(tangents, case, random_score_mod(1))

@@ -9,9 +9,9 @@ import numpy as np
 
 from headwise.backends.cpu import isa
 from headwise.backends.cpu.abi import Captured, Closure, Params
-from headwise.backends.cpu.jit import function_cache
-from headwise.backends.cpu.jit.function_cache import Routine, RoutineSpec
 from headwise.backends.cpu.operands import address
+from headwise.backends.cpu.user_functions import function_cache
+from headwise.backends.cpu.user_functions.function_cache import Routine, RoutineSpec
 from headwise.core import arrays
 from headwise.core.arrays import Array, is_tensor
 from headwise.core.expression.graph import INDICES, Traced
