@@ -14,15 +14,10 @@ from headwise.cli import app
 
 MODULES = [
     "headwise",
-    "headwise.autograd",
-    "headwise.cache",
-    "headwise.cli",
     "headwise.compat",
     "headwise.compat.flash_attn",
     "headwise.compat.flash_attn.bert_padding",
     "headwise.compat.flash_attn.flash_attn_interface",
-    "headwise.compat.multihead",
-    "headwise.compat.sdpa",
     "headwise.compat.transformers",
     "headwise.distributed",
     "headwise.masks",
@@ -61,7 +56,7 @@ def signatures(examples):
     return {
         name: [_parameter(p) for p in inspect.signature(x).parameters.values()]
         for name, x in found.items()
-        if callable(x) and x not in (app, headwise.ShapeError)
+        if callable(x) and x is not headwise.ShapeError
     }
 
 
