@@ -13,7 +13,7 @@ import torch
 import headwise
 from benchmarks import processes, timing
 from benchmarks.jobs import Record
-from headwise.heads import pretrained
+from headwise.heads.models import pretrained
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP_TOKENS = 256

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from headwise.compat.acceleration import accelerate as accelerate
     from headwise.compat.acceleration import restore as restore
     from headwise.compat.installation.entry import install as install
-    from headwise.heads.attribution import attribute as attribute
-    from headwise.heads.interventions import ablate as ablate
-    from headwise.heads.interventions import edit as edit
+    from headwise.heads.attribute import attribute as attribute
+    from headwise.heads.edit import ablate as ablate
+    from headwise.heads.edit import edit as edit
     from headwise.heads.survey import survey as survey
     from headwise.tutorial.explain import explain as explain
     from headwise.tutorial.grader.grading import check as check
@@ -46,11 +46,11 @@ __all__ = [
 _LAZY_MODULES = ("compat", "distributed", "nn")
 _LAZY_NAMES = {
     "KVCache": "cache",
-    "ablate": "heads.interventions",
+    "ablate": "heads.edit",
     "accelerate": "compat.acceleration",
-    "attribute": "heads.attribution",
+    "attribute": "heads.attribute",
     "check": "tutorial.grader.grading",
-    "edit": "heads.interventions",
+    "edit": "heads.edit",
     "explain": "tutorial.explain",
     "install": "compat.installation.entry",
     "load_ipython_extension": "compat.installation.entry",

@@ -11,10 +11,14 @@ from headwise.core.sizes import Sizes as Sizes
 
 # Each old module, and the one that now has its classes. "Old=New" marks a class's new name.
 _MOVED = {
+    "heads.capture": "heads.recording.capture Capture",
+    "heads.layers": "heads.recording.layers Effects Layer Layers",
+    "heads.model_inputs": "heads.recording.sources Sources",
+    "heads.output_projection": "heads.recording.output_projection OutputProjection",
     "models": "",
-    "models.calls": "heads.capture Call=Capture",
-    "models.layers": "heads.layers Layer Layers",
-    "models.sources": "heads.model_inputs Sources",
+    "models.calls": "heads.recording.capture Call=Capture",
+    "models.layers": "heads.recording.layers Layer Layers",
+    "models.sources": "heads.recording.sources Sources",
     "models.surveying": "heads.survey Survey",
     "problem": "_pickle_compat Problem=_Format1Problem Sizes",
     "spans": "core.spans Rule Term",

@@ -10,7 +10,7 @@ from heads import tiny
 from viewer.explorer.pages import surveyed
 
 from headwise.heads import explorer_data
-from headwise.heads.spelling import spell
+from headwise.heads.recording.spelling import spell
 from headwise.viewer import explorer
 
 

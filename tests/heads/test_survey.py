@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import headwise
-from headwise.heads import pretrained, scores
+from headwise.heads.models import pretrained
+from headwise.heads.recording import scores
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-4}
 KINDS = "gpt2", "llama", "mistral", "gemma2", "bert", "t5", "bart", "whisper", "vit"

@@ -1,1 +1,1 @@
-"""Whole models: running them on the fused kernels, and looking into their heads."""
+"""The heads of whole models: survey, observe, edit and attribute."""

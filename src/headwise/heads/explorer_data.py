@@ -6,10 +6,10 @@ import numpy as np
 
 from headwise import backends
 from headwise.core.arrays import to_numpy
-from headwise.heads import scores
-from headwise.heads.capture import Capture
-from headwise.heads.layers import Effects, Layer, Layers, title
-from headwise.heads.model_inputs import Sources
+from headwise.heads.recording import scores
+from headwise.heads.recording.capture import Capture
+from headwise.heads.recording.layers import Effects, Layer, Layers, title
+from headwise.heads.recording.sources import Sources
 from headwise.viewer import explorer
 from headwise.viewer.text import plain_numbers
 

@@ -15,7 +15,7 @@ with needs_extra("serve", "fastapi", "uvicorn"):
     from fastapi.responses import HTMLResponse, Response
 
 from headwise.heads import explorer_data
-from headwise.heads.layers import Layer
+from headwise.heads.recording.layers import Layer
 from headwise.heads.survey import Survey
 from headwise.viewer.page import to_json
 

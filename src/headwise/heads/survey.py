@@ -16,11 +16,14 @@ with needs_extra("models"):
 
 from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.core.files import write_atomically
-from headwise.heads import explorer_data, input_checks, rollout
-from headwise.heads.layers import Effects, Layer, Layers
-from headwise.heads.model_inputs import Sources
-from headwise.heads.output_projection import ProjectionFinder
-from headwise.heads.recorder import LayerCall, choose_layers, record_pass
+from headwise.heads import explorer_data
+from headwise.heads.models import input_checks
+from headwise.heads.models.selection import choose_layers
+from headwise.heads.recording import rollout
+from headwise.heads.recording.layers import Effects, Layer, Layers
+from headwise.heads.recording.output_projection import ProjectionFinder
+from headwise.heads.recording.recorder import LayerCall, record_pass
+from headwise.heads.recording.sources import Sources
 from headwise.viewer import explorer, page
 
 __all__ = ["Survey", "survey"]
@@ -136,7 +139,7 @@ def _surveyed_inputs(model: Any, inputs: Mapping[str, Any], generate: int) -> di
                 "the tokens first, and survey the whole sequence"
             )
         return dict(inputs)
-    from headwise.heads import generation, prompts
+    from headwise.heads.models import generation, prompts
 
     inputs = input_checks.checked(model, inputs or prompts.repeated_tokens(model).inputs)
     return generation.continued(model, inputs, generate) if generate else inputs

@@ -26,7 +26,7 @@ from viewer.explorer.pages import (
 )
 
 import headwise
-from headwise.heads.layers import Effects
+from headwise.heads.recording.layers import Effects
 
 BLUE, ORANGE = "rgb(22, 99, 171)", "rgb(194, 84, 0)"
 

@@ -17,7 +17,7 @@ from headwise.core import problem
 from headwise.core.arrays import is_tensor
 from headwise.core.options import Options
 from headwise.core.rope import Rope
-from headwise.heads.recorder import evaluating
+from headwise.heads.models.modes import evaluating
 from headwise.hooks import register
 from headwise.layer import Projections, merge_heads, project, split_heads
 from headwise.tutorial.steps.layer_inputs import Adjustment, Setting, Tokens, to_float64

@@ -12,8 +12,9 @@ with needs_extra("models"):
     from torch.nn import functional as F
 
     from headwise.compat.acceleration import accelerated, attention_modules
-    from headwise.heads import pretrained, prompts
-    from headwise.heads.recorder import find_layer, record_pass
+    from headwise.heads.models import pretrained, prompts
+    from headwise.heads.models.selection import find_layer
+    from headwise.heads.recording.recorder import record_pass
     from headwise.tutorial.steps.extraction import extract
 
 

@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 
 import headwise
 from headwise.cli import app
-from headwise.heads import passages, pretrained
+from headwise.cli.survey import passages
+from headwise.heads.models import pretrained
 
 STORY = "Ships come in. Ships go out!\n\nThe tide waits"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headwise.core import spans
 from headwise.core.arrays import HOST, to_numpy
-from headwise.heads.capture import HIDING_BIAS, Capture
+from headwise.heads.recording.capture import HIDING_BIAS, Capture
 from headwise.masks import Mask
 
 _CHUNK_ELEMENTS = 2**24

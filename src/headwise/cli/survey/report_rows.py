@@ -4,9 +4,9 @@ import csv
 import io
 from typing import Any
 
-from headwise.heads import scores
-from headwise.heads.layers import Layers, title
-from headwise.heads.passages import Passage
+from headwise.cli.survey.passages import Passage
+from headwise.heads.recording import scores
+from headwise.heads.recording.layers import Layers, title
 from headwise.viewer.text import plain_numbers
 
 Row = dict[str, Any]

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.heads import prompts
-from headwise.heads.attribution import Experiment
-from headwise.heads.layers import Effects
-from headwise.heads.recorder import evaluating
+from headwise.heads.attribute import Experiment
+from headwise.heads.models import prompts
+from headwise.heads.models.modes import evaluating
+from headwise.heads.recording.layers import Effects
 from headwise.viewer.text import plain_numbers
 
 _LABELS_NAMED = 8

@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from headwise.heads import pretrained, prompts
-from headwise.heads.recorder import evaluating
+from headwise.heads.models import pretrained, prompts
+from headwise.heads.models.modes import evaluating
 
 _NOT_CONTINUED = "labels", "inputs_embeds", "position_ids", "past_key_values", "cache"
 _PER_TOKEN = "token_type_ids", "mm_token_type_ids"

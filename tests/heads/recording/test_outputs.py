@@ -11,8 +11,8 @@ from heads import tiny
 from torch.testing import assert_close
 
 import headwise
-from headwise.heads import rollout
-from headwise.heads.capture import Capture
+from headwise.heads.recording import rollout
+from headwise.heads.recording.capture import Capture
 
 CLOSE = {"atol": 5e-5, "rtol": 1e-4}
 each_family = pytest.mark.parametrize("kind", tiny.FAMILIES)
@@ -163,7 +163,7 @@ def test_one_row_of_a_long_rollout_holds_few_weights_at_a_time(monkeypatch):
 
 
 def test_a_survey_saved_by_the_first_release_has_what_it_can():
-    saved = Path(__file__).parent.parent / "compatibility/format1/survey.pickle"
+    saved = Path(__file__).parents[2] / "compatibility/format1/survey.pickle"
     found = pickle.loads(saved.read_bytes())
     layer = found.layers[0]
     assert layer.outputs is layer.values is layer.counts is None

@@ -7,8 +7,8 @@ import numpy as np
 
 from headwise import backends
 from headwise.core.arrays import to_numpy
-from headwise.heads.layers import Layers, title
-from headwise.heads.prompts import Answer
+from headwise.heads.models.prompts import Answer
+from headwise.heads.recording.layers import Layers, title
 from headwise.heads.survey import survey
 
 # A sentence, or what there is of one on a line.

@@ -1,8 +1,8 @@
-"""A model's attention modules: choosing among them, and recording one pass through them."""
+"""Recording one pass through a model's attention modules."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from headwise import hooks
-from headwise.compat.acceleration import accelerated, attention_modules
-from headwise.core.arrays import as_int
-from headwise.heads import padding
-from headwise.heads.capture import Capture, batched_call, four_axes
-from headwise.heads.kinds import Kinds, by_name
+from headwise.compat.acceleration import attention_modules
+from headwise.heads.models.kinds import Kinds, by_name
+from headwise.heads.models.modes import evaluating
+from headwise.heads.recording import padding
+from headwise.heads.recording.capture import Capture, batched_call, four_axes
 
 
 class LayerCall(NamedTuple):
@@ -30,41 +30,6 @@ class LayerCall(NamedTuple):
     out: Tensor  # (batch, heads, n_q, d_v)
     real_queries: np.ndarray  # (batch, n_q); False is padding, or a query that sees no key
     real_keys: np.ndarray  # (batch, n_k)
-
-
-def find_layer(names: list[str], layer: int | str) -> int:
-    """The index of a layer, which is given by its index or its module's name."""
-    if isinstance(layer, str):
-        if layer not in names:
-            raise ValueError(
-                f"there is no layer {layer!r}; the layers run from {names[0]!r} to {names[-1]!r}"
-            )
-        return names.index(layer)
-    index = as_int("a layer that is not a module's name", layer)
-    if not -len(names) <= index < len(names):
-        raise ValueError(f"there is no layer {index}; the model has 0 to {len(names) - 1}")
-    return index % len(names)
-
-
-def choose_layers(names: list[str], layers: Any) -> list[int]:
-    """The indices of one layer or of several, in the order given. None is all of them."""
-    if layers is None:
-        return list(range(len(names)))
-    several = isinstance(layers, Iterable) and not isinstance(layers, str)
-    return [find_layer(names, layer) for layer in (layers if several else [layers])]
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """On the fast path, with no dropout, no gradients and no update of running statistics."""
-    with accelerated(model), torch.no_grad():
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            model.eval()
-            yield
-        finally:
-            for module, training in modes:
-                module.training = training
 
 
 def record_pass(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from headwise.core.arrays import to_numpy
-from headwise.heads.spelling import spell
+from headwise.heads.recording.spelling import spell
 
 _NOT_TEXT = re.compile("vision|visual|audio")
 _LONGEST_SIDE = 512  # of an image in a page
@@ -89,7 +89,7 @@ class Sources:
 def _local_tokenizer(name: str) -> Any:
     """The tokenizer saved beside the model, if it is on this machine."""
     if name:
-        from headwise.heads.pretrained import load_tokenizer
+        from headwise.heads.models.pretrained import load_tokenizer
 
         with suppress(ValueError):
             return load_tokenizer(name, download=False)

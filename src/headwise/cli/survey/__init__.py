@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 import headwise
-from headwise.cli import console, survey_tables
+from headwise.cli import console
 from headwise.cli.console import flag, option
+from headwise.cli.survey import tables
 from headwise.core.files import write_atomically
 from headwise.viewer.text import plain_numbers
 
@@ -84,10 +85,13 @@ def survey(
     _check_outputs([path for path in (csv, html) if path], [file or image, contrast_path])
     chosen = None if layers is None else _layer_list(layers)
 
-    from headwise.heads import pretrained  # first, since it names the extra if that is missing
+    from headwise.heads.models import (
+        pretrained,  # first, since it names the extra if that is missing
+    )
 
     # isort: split
-    from headwise.heads import importance, passages, prompts, report_rows, targets
+    from headwise.cli.survey import importance, passages, report_rows, targets
+    from headwise.heads.models import prompts
 
     with ExitStack() as stack:
         if serve:
@@ -137,7 +141,7 @@ def survey(
         if html is not None:
             found.save_html(html)
             console.progress(f"Wrote {html}; open it in a browser.")
-        console.print_json(report) if as_json else survey_tables.show(report)
+        console.print_json(report) if as_json else tables.show(report)
         if serve:
             print(end="", flush=True)
             with suppress(KeyboardInterrupt):
@@ -164,12 +168,12 @@ def _target_words(
 
 def _order(sort: str | None, effect: str | None) -> str | None:
     """The field to sort by, which is given by its name or by its heading in the table."""
-    if sort is None or (effect and sort in (effect, survey_tables.EFFECTS[effect])):
+    if sort is None or (effect and sort in (effect, tables.EFFECTS[effect])):
         return effect
-    for name, (heading, _) in survey_tables.COLUMNS.items():
+    for name, (heading, _) in tables.COLUMNS.items():
         if sort.replace("-", "_") in (name, heading):
             return name
-    names = ", ".join(survey_tables.COLUMNS)
+    names = ", ".join(tables.COLUMNS)
     raise ValueError(
         f"--sort must be one of {names}, loss with --ablate, or effect with --target; got {sort!r}"
     )
@@ -179,11 +183,12 @@ def _prompt(
     network: Any, name: str, text: str | None, image: Path | None, answer: str | None
 ) -> tuple[Any, Any]:
     """The model's input, and its tokenizer if it has one."""
-    from headwise.heads import pretrained, prompts
+    from headwise.cli.survey import images
+    from headwise.heads.models import pretrained, prompts
 
     if image is not None:
         tokenizer = _tokenizer(name) if network.can_generate() else None
-        return prompts.from_image(network, name, image), tokenizer
+        return images.from_image(network, name, image), tokenizer
     prompts.check_takes(network, "input_ids")
     if text is not None:
         tokenizer = pretrained.load_tokenizer(name)
@@ -193,7 +198,7 @@ def _prompt(
 
 def _tokenizer(name: str) -> Any:
     """None if the model has none: random tokens can be shown by their ids."""
-    from headwise.heads import pretrained
+    from headwise.heads.models import pretrained
 
     with suppress(ValueError):
         return pretrained.load_tokenizer(name)

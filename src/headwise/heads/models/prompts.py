@@ -1,16 +1,15 @@
-"""A model's inputs, made from a text, an image or nothing at all."""
+"""A model's inputs, made from a text or from nothing at all."""
 
 import inspect
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-from headwise.core.errors import DENSE_LIMIT, check_dense, needs_extra
-from headwise.heads import pretrained
-from headwise.heads.recorder import evaluating
+from headwise.core.errors import DENSE_LIMIT, check_dense
+from headwise.heads.models import pretrained
+from headwise.heads.models.modes import evaluating
 
 IGNORED = -100  # torch's label for a token that takes no part in the loss
 
@@ -84,7 +83,7 @@ def from_text(model: Any, tokenizer: Any, text: str, answer: str | None = None) 
         if not model.can_generate():  # a classifier's decoder reads the text again
             return Prompt(about, {"input_ids": ids, "decoder_input_ids": _shifted(model, ids)})
         if answer is None:
-            return _with_own_words(model, about, {"input_ids": ids})
+            return with_own_words(model, about, {"input_ids": ids})
         said = tokenizer(text_target=answer, verbose=False)["input_ids"]
         pretrained.check_length(model, len(said), decoder=True)
         special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
@@ -103,33 +102,13 @@ def from_text(model: Any, tokenizer: Any, text: str, answer: str | None = None) 
     return Prompt(about, inputs, labels, Answer(text, offsets, rows))
 
 
-def from_image(model: Any, name: str, path: Path) -> Prompt:
-    with needs_extra("models", "PIL"):
-        from PIL import Image, ImageOps
-
-    check_takes(model, "pixel_values")
-    with path.open("rb") as file:
-        try:
-            image = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            known = not isinstance(error, Image.UnidentifiedImageError)
-            reason = error if known else "give a PNG, a JPEG or the like"
-            raise ValueError(f"{path} cannot be read as an image: {reason}") from None
-    inputs = dict(
-        pretrained.load_image_processor(name)(image, return_tensors="pt").to(model.device)
-    )
-    if model.config.is_encoder_decoder and model.can_generate():
-        return _with_own_words(model, "an image", inputs)
-    return Prompt("an image", inputs)
-
-
 def supported_options(model: Any, **options: Any) -> dict[str, Any]:
     """Those of the options that the model takes. They save the memory of unwanted outputs."""
     taken = inspect.signature(model.forward).parameters
     return {name: value for name, value in options.items() if name in taken}
 
 
-def _with_own_words(model: Any, about: str, inputs: dict[str, Any]) -> Prompt:
+def with_own_words(model: Any, about: str, inputs: dict[str, Any]) -> Prompt:
     with (
         evaluating(model),
         pretrained.errors_only(),

@@ -9,7 +9,7 @@ from torch import Tensor
 from headwise.core import summary
 from headwise.core.arrays import HOST, accumulation_dtype, like
 from headwise.core.errors import check_dense
-from headwise.heads.layers import Layer, Layers, title
+from headwise.heads.recording.layers import Layer, Layers, title
 
 _CHUNK_ELEMENTS = 2**22  # how many weights are held at a time
 

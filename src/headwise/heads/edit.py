@@ -14,9 +14,10 @@ with needs_extra("models"):
 
 from headwise import hooks
 from headwise.compat.acceleration import accelerated, attention_modules
-from headwise.heads.capture import four_axes
-from headwise.heads.kinds import Kinds
-from headwise.heads.recorder import LayerCall, choose_layers, find_layer, record_pass
+from headwise.heads.models.kinds import Kinds
+from headwise.heads.models.selection import choose_layers, find_layer
+from headwise.heads.recording.capture import four_axes
+from headwise.heads.recording.recorder import LayerCall, record_pass
 
 __all__ = ["ablate", "edit"]
 

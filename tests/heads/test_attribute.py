@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import headwise
-from headwise.heads import pretrained, progress
+from headwise.heads.attribute import progress
+from headwise.heads.models import pretrained
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-3}
 GPT2 = "openai-community/gpt2"

@@ -15,9 +15,11 @@ with needs_extra("models"):
     from torch import Tensor
 
 from headwise.compat.acceleration import attention_modules
-from headwise.heads import input_checks, progress
-from headwise.heads.interventions import EditedLayer, edit
-from headwise.heads.recorder import choose_layers, evaluating
+from headwise.heads.attribute import progress
+from headwise.heads.edit import EditedLayer, edit
+from headwise.heads.models import input_checks
+from headwise.heads.models.modes import evaluating
+from headwise.heads.models.selection import choose_layers
 
 __all__ = ["attribute"]
 

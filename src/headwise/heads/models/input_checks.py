@@ -17,7 +17,7 @@ def checked(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs, unless a transformers model would fail on them with an obscure error."""
     if not is_from_transformers(model):
         return dict(inputs)
-    from headwise.heads import pretrained
+    from headwise.heads.models import pretrained
 
     for name in "input_ids", "decoder_input_ids":
         ids = inputs.get(name)

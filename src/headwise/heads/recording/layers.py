@@ -11,10 +11,11 @@ from headwise import backends
 from headwise.core import summary
 from headwise.core.arrays import HOST, like
 from headwise.core.errors import DENSE_LIMIT
-from headwise.heads import scores
-from headwise.heads.capture import Capture
-from headwise.heads.output_projection import OutputProjection
-from headwise.heads.recorder import LayerCall, find_layer
+from headwise.heads.models.selection import find_layer
+from headwise.heads.recording import scores
+from headwise.heads.recording.capture import Capture
+from headwise.heads.recording.output_projection import OutputProjection
+from headwise.heads.recording.recorder import LayerCall
 
 
 class Layer:

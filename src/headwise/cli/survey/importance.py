@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from headwise.heads import prompts
-from headwise.heads.attribution import Experiment
-from headwise.heads.interventions import mean_outputs
-from headwise.heads.layers import Effects
-from headwise.heads.recorder import evaluating
+from headwise.heads.attribute import Experiment
+from headwise.heads.edit import mean_outputs
+from headwise.heads.models import prompts
+from headwise.heads.models.modes import evaluating
+from headwise.heads.recording.layers import Effects
 
 _MASK_EVERY = 7  # about the 15% that masked language models are trained on
 
