@@ -79,7 +79,7 @@ def test_an_old_package_stops_only_the_parts_that_use_it(monkeypatch):
         ("compat.flash_attn", "torch", "2.8.0"),
         ("backends.triton", "triton", "3.2.0"),
         ("compat.transformers", "transformers", "4.57.1"),
-        ("heads.pretrained", "transformers", "5.2.0"),
+        ("heads.models.pretrained", "transformers", "5.2.0"),
         ("heads.server", "fastapi", "0.99.1"),
     ],
 )
