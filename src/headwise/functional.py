@@ -160,6 +160,7 @@ def summarize(
     top_k: int = 0,
     grid: tuple[int, int] | None = None,
     targets: Array | None = None,
+    segments: Array | None = None,
     mask: Mask | Array | None = None,
     offset: int | Array | None = None,
     bias: Array | None = None,
@@ -177,10 +178,12 @@ def summarize(
         top_k: How many of each query's largest weights to keep. Ties go to the lower key.
         grid: (rows, cols) pools weight (i, j) into cell (i * rows // n_q, j * cols // n_k).
         targets: (..., n_q, t) keys at which to read each query's weights; -1 gives 0.
+        segments: (n_k,) or (batch, n_k) integers, each key's segment, over which each query's
+            weights are added up. -1 is none, and so is a key past the end.
 
     The other options are those of `attention`.
     """
-    wanted = {"rows": rows, "top_k": top_k, "grid": grid, "targets": targets}
+    wanted = {"rows": rows, "top_k": top_k, "grid": grid, "targets": targets, "segments": segments}
     options = Options.among(locals())
     return _inspect(backends.summarize, q, k, options, **wanted, max_bytes=max_bytes)
 

@@ -39,7 +39,9 @@ def test_every_statistic_across_blocks_of_rows(on_device, monkeypatch, grid):
     rows, offset = torch.tensor([19, 0, 7, 7, 12, 1]), torch.tensor([15, -1])
     targets = torch.randint(-1, 35, (20, 2), generator=generator)
     options = {"mask": masks.causal(), "offset": offset, "sinks": torch.tensor([0.5, -1.0])}
+    segments = torch.randint(-1, 3, (2, 35), generator=generator)
     asked = {"rows": rows.tolist(), "top_k": 4, "grid": grid, "targets": targets}
+    asked["segments"] = segments
     got = on_device(headwise.summarize, q=q, k=k, **asked, **options)
 
     dense, keys = textbook(q, k, k, **options).weights[..., rows, :], torch.arange(35)
@@ -58,8 +60,17 @@ def test_every_statistic_across_blocks_of_rows(on_device, monkeypatch, grid):
         "at_targets": dense.gather(-1, wanted.clamp(min=0)) * (wanted >= 0),
         "grid_sum": torch.from_numpy(sums),
         "grid_max": torch.from_numpy(largest),
+        "by_segment": dense @ (segments[:, None, :, None] == torch.arange(3)).double(),
     }
     torch.testing.assert_close(vars(got), expected, check_dtype=False, check_device=False)
+
+
+def test_the_weight_on_a_few_segments_for_every_query(on_device):
+    q, k = torch.randn(2, 1, 2, 9, 8, generator=torch.Generator().manual_seed(0)).half()
+    segments = torch.arange(9) % 3
+    got = on_device(headwise.summarize, q=q, k=k, mask=masks.causal(), segments=segments)
+    expected = textbook(q, k, k, mask=masks.causal()).weights.unflatten(-1, (3, 3)).sum(-2)
+    torch.testing.assert_close(got.by_segment.cpu(), expected.float())
 
 
 def test_ties_go_to_the_lower_key_and_spare_slots_are_marked(on_device):

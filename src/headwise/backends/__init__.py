@@ -1,11 +1,13 @@
 """Dispatch: which kernels serve a call, and the interface that every backend implements."""
 
+import dataclasses
 from typing import Any, Protocol
 
 from headwise.backends import cpu
+from headwise.backends.segments import Segments, weigh
 from headwise.core import summary
 from headwise.core.arrays import HOST, Array, Space, accumulation_bytes, is_tensor
-from headwise.core.errors import check_dense
+from headwise.core.errors import DENSE_LIMIT, check_dense
 from headwise.core.options import Options
 from headwise.core.problem import Problem, build
 from headwise.core.summary import Request, Summary
@@ -91,6 +93,14 @@ def weights(problem: Problem, rows: Any, max_bytes: int) -> Array:
     return backend.weights(problem, chosen)
 
 
-def summarize(problem: Problem, **wanted: Any) -> Summary:
-    backend, space = choose("auto", problem.q)
-    return backend.summarize(problem, summary.request(problem.sizes, space, **wanted))
+def summarize(
+    problem: Problem, segments: Any = None, max_bytes: int = DENSE_LIMIT, **wanted: Any
+) -> Summary:
+    (backend, space), sizes = choose("auto", problem.q), problem.sizes
+    request = summary.request(sizes, space, max_bytes=max_bytes, **wanted)
+    if segments is None:
+        return backend.summarize(problem, request)
+    segments = Segments(segments)
+    segments.check_fit(problem, len(request.rows), max_bytes)
+    by_segment = weigh(backend, problem, segments, request.rows)
+    return dataclasses.replace(backend.summarize(problem, request), by_segment=by_segment)

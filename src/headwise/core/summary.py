@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headwise.core import spans
-from headwise.core.arrays import Array, Space, as_int, to_numpy
+from headwise.core.arrays import Array, Space, as_int, dtype_name, to_numpy
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.sizes import Sizes
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Summary:
     """Exact statistics of the attention weights. What was not asked for is None.
 
@@ -27,6 +27,12 @@ class Summary:
     at_targets: Array | None  # (..., heads, n_q, t)
     grid_sum: Array | None  # (..., heads, grid rows, grid columns)
     grid_max: Array | None
+    by_segment: Array | None = None  # (..., heads, n_q, n_segments): the weight on each segment
+
+    def __repr__(self) -> str:
+        shapes = {name: tuple(x.shape) for name, x in vars(self).items() if x is not None}
+        lines = [f"  {name:<12} {shape}" for name, shape in shapes.items()]
+        return "\n".join([f"Summary in {dtype_name(self.entropy)}", *lines])
 
     def _map(self, change: Callable[[Array], Array]) -> "Summary":
         return Summary(*(x if x is None else change(x) for x in vars(self).values()))
