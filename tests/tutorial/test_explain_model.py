@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from heads import tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
@@ -84,6 +85,42 @@ def test_follows_a_models_layer(tmp_path, kind, settings, extra):
     np.testing.assert_allclose(np.array(data["weights"])[:, :5, :5], own.detach(), atol=1e-4)
     assert data["why"]["split"]["per_head"]["agrees"]
     assert not data["why"]["split"]["slices"]["agrees"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "flags", "parts"),
+    [
+        ("bert", SMALL, [], ["token", "token_type", "position"]),
+        ("gpt2", SMALL, [], ["token", "position"]),
+        ("gpt2", SMALL, ["--layer", "1"], []),
+        ("llama", GROUPED, [], ["token"]),
+        (
+            "t5",
+            {**T5, "decoder_start_token_id": 0},
+            ["--context", "a dog", "--layer", "2"],
+            ["token"],
+        ),
+    ],
+)
+def test_a_first_layers_input_names_its_embeddings(tmp_path, kind, settings, flags, parts):
+    saved(tmp_path, kind, settings)
+    x = next(step for step in steps(tmp_path, *flags)["steps"] if step["name"] == "x")
+    total = " + ".join(f"{part}_embedding" for part in parts)
+    assert x["formula"] == (f"x = norm({total})" if parts else "x = the layer's input")
+    assert "cannot tell word order" in x["sentence"]
+
+
+def test_the_pieces_of_a_character_are_named_by_it(tmp_path):
+    tiny.build("gpt2").save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert steps(tmp_path, "a我é")["tokens"] == [
+        "a",
+        "我 1/3",
+        "我 2/3",
+        "我 3/3",
+        "é 1/2",
+        "é 2/2",
+    ]
 
 
 def test_follows_each_kind_of_layer_in_t5(tmp_path):

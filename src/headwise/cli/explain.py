@@ -8,7 +8,9 @@ import typer
 
 from headwise.cli import console
 from headwise.cli.console import flag, option
+from headwise.core.files import write_atomically
 from headwise.core.sizes import MAX_TOKENS
+from headwise.tutorial import page_data
 from headwise.tutorial.render import query_path, questions, walkthrough
 from headwise.tutorial.render.screen import Screen
 from headwise.tutorial.steps import untrained
@@ -92,7 +94,7 @@ def explain(
     if follow is not None:
         screens["follow"] = query_path.follow(record, follow, head or 0, out.width)
     if html is not None:
-        trace.save_html(html)
+        write_atomically(html, page_data.draw(record, why, follow, head or 0))
         console.progress(f"Wrote {html}; open it in a browser.")
     if as_json:
         console.print_json(trace.to_dict() | {name: s.facts for name, s in screens.items()})

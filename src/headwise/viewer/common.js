@@ -33,9 +33,25 @@ function element(tag, attributes = {}, ...children) {
   return made;
 }
 
-/** Follows the system until toggled. Canvases redraw on the document's "themechange" event. */
+const SYSTEM_IS_DARK = matchMedia("(prefers-color-scheme: dark)");
+const THEME_KEY = "headwise-theme";
+
+/** A notebook's sandboxed frame has no storage, and throws when asked for it. */
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+
+/** The system's, unless the user chose the other. Canvases redraw on the event "themechange". */
 const theme = {
   colours: new Map(),
+
+  get system() {
+    return SYSTEM_IS_DARK.matches ? "dark" : "light";
+  },
 
   set(name) {
     document.documentElement.dataset.theme = name;
@@ -43,8 +59,16 @@ const theme = {
     document.dispatchEvent(new Event("themechange"));
   },
 
+  restore() {
+    this.set(withStorage((storage) => storage.getItem(THEME_KEY)) ?? this.system);
+  },
+
   toggle() {
-    this.set(document.documentElement.dataset.theme === "dark" ? "light" : "dark");
+    const name = document.documentElement.dataset.theme === "dark" ? "light" : "dark";
+    withStorage((storage) =>
+      name === this.system ? storage.removeItem(THEME_KEY) : storage.setItem(THEME_KEY, name),
+    );
+    this.set(name);
   },
 
   /** A colour of theme.css, such as "ink", as [red, green, blue]. */
@@ -57,12 +81,8 @@ const theme = {
   },
 };
 
-{
-  const dark = matchMedia("(prefers-color-scheme: dark)");
-  const follow = () => theme.set(dark.matches ? "dark" : "light");
-  dark.addEventListener("change", follow);
-  follow();
-}
+SYSTEM_IS_DARK.addEventListener("change", () => theme.restore());
+theme.restore();
 
 /** The name in theme.css of a head's colour: for theme.rgb, or for `var(--${name})`. */
 function headColour(head) {

@@ -4,7 +4,9 @@ HOSTILE = ["</script><b>", "<!--", "[red]", "<img/src=//x/onerror=alert(1)>"]
 LAPTOP, PHONE = {"width": 1366, "height": 657}, {"width": 390, "height": 664}
 
 # Each framed region as "matrix head top left height width", in cells, from the page's layout.
-FRAMED = """kind => [...document.querySelectorAll(kind)].map((box) => {
+# The reshaped drawing of a split only repeats its heads' frames.
+FRAMED = """kind => [...document.querySelectorAll(`figure:not(.reshaped) ${kind}`)]
+.map((box) => {
     const { name, head } = box.closest("figure").dataset;
     const canvas = box.parentNode.querySelector("canvas");
     if (!canvas) return `${name} ${Math.round(box.offsetTop / box.offsetHeight)}`;

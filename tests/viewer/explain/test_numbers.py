@@ -104,16 +104,31 @@ def test_the_pointer_follows_a_number_to_its_token_and_back_retraces_the_way(ope
     assert page.get_attribute("#back", "aria-disabled") == "true"
 
 
-def test_the_sources_of_a_number_that_was_rested_on_stay_lit_unpinned(opened, plain):
-    page = opened(plain, "#step=output")
-    page.mouse.move(*centre(page, plain, "output", "", 1, 4))
+def rest_then_cross(page, trace, first, *others):
+    """Rests on the first cell, and passes over the others. Gives where the pointer ends."""
+    page.mouse.move(*centre(page, trace, *first))
     page.wait_for_timeout(300)
     # All at one time, so that a busy machine cannot turn the crossing into a rest.
     send = page.context.new_cdp_session(page).send
     stamp = page.evaluate("Date.now() / 1000")
-    for name, row, column in ("output", 2, 2), ("output", 3, 0), ("concat", 1, 6):
-        x, y = centre(page, plain, name, "", row, column)
+    for other in others:
+        x, y = centre(page, trace, *other)
         send("Input.dispatchMouseEvent", {"type": "mouseMoved", "x": x, "y": y, "timestamp": stamp})
+    return x, y
+
+
+def test_a_number_that_was_rested_on_stays_lit_across_another_head(opened, plain):
+    page = opened(plain, "#step=q_heads")
+    way = ("q_heads", 1, 1, 1), ("q_heads", 1, 1, 0), ("q_heads", 0, 1, 2), ("q", "", 1, 5)
+    page.mouse.click(*rest_then_cross(page, plain, *way))
+    page.go_back()
+    assert page.evaluate(FRAMED, ".pinned") == ["q_heads 1 1 1 1 1"]
+
+
+def test_the_sources_of_a_number_that_was_rested_on_stay_lit_unpinned(opened, plain):
+    page = opened(plain, "#step=output")
+    way = ("output", "", 1, 4), ("output", "", 2, 2), ("output", "", 3, 0), ("concat", "", 1, 6)
+    x, y = rest_then_cross(page, plain, *way)
     assert page.evaluate(FRAMED, ".lit") == ["concat  1 0 1 8", "W_o  0 4 8 1"]
     page.mouse.dblclick(x, y)
     assert (step_shown(page), page.evaluate(FRAMED, ".pinned")) == ("concat", ["concat  1 6 1 1"])
@@ -140,7 +155,8 @@ def test_a_sum_reads_left_to_right_beside_right_to_left_tokens(opened):
 
 def test_the_address_keeps_the_view_and_a_sum_can_be_written_whole(opened, plain):
     page = opened(plain, "#step=none&head=9&pin=7,x&zoom=-1")
-    assert (step_shown(page), page.locator(".pinned").count()) == ("q", 0)
+    assert (step_shown(page), page.locator(".pinned").count()) == ("tokens", 0)
+    go(page, "q")
     page.click("#next")
     page.mouse.click(*centre(page, plain, "k", "", 4, 1))
     assert page.locator("#arithmetic > .term").count() == 6
@@ -156,7 +172,7 @@ def test_the_address_keeps_the_view_and_a_sum_can_be_written_whole(opened, plain
 
 
 def test_the_keyboard_follows_a_number_and_keeps_its_focus(opened, grouped):
-    page = opened(grouped)
+    page = opened(grouped, "#step=q")
     page.focus("#back")
     for key in "Tab", "Tab", "Tab", "ArrowDown", "ArrowRight", "ArrowRight":
         page.keyboard.press(key)
@@ -192,7 +208,7 @@ def test_every_matrix_is_in_view_on_small_screens(opened, text, d_model, heads):
 
 def test_zoom_is_about_the_pointer_and_a_cut_is_marked(opened):
     trace = headwise.explain("a b c d e", Projections.random(800, 2, d_head=64))
-    page = opened(trace, "#head=0")
+    page = opened(trace, "#step=q&head=0")
     assert page.locator('figure[data-name="W_q"] .cut.below').is_visible()
     assert "scale" not in page.inner_text("#scale")
     go(page, "scores")
@@ -254,8 +270,10 @@ def test_text_stays_text_in_light_and_dark(opened, grouped):
     assert page.locator(".row-labels bdi").nth(3).evaluate(clipped) == [True, "ellipsis"]
     background = "getComputedStyle(document.body).backgroundColor"
     assert page.evaluate(background) == "rgb(255, 255, 255)"
-    page.click("#theme")
-    assert page.evaluate(background) == "rgb(20, 23, 28)"
+    for colour in "rgb(20, 23, 28)", "rgb(255, 255, 255)":
+        page.click("#theme")
+        page.reload()
+        assert page.evaluate(background) == colour
 
 
 def test_a_large_trace_in_a_notebook_is_abridged_and_still_right(browser, tmp_path):

@@ -3,18 +3,34 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from headwise.tutorial.render.screen import Block, head_style, short
+from headwise.viewer.text import printable
 
 MAX_ROWS = 12
 SKIPPED = ".."
+# Hues that stay apart in colour blindness, and read on both a light and a dark background.
+_HEAD_COLOURS = 33, 166, 36, 169, 136, 74, 100, 244
 
+Block = list[Text]
 Picks = list[int | None]  # indices along an axis; None stands for those left out
+
+
+def head_style(head: int) -> str:
+    return f"color({_HEAD_COLOURS[head % len(_HEAD_COLOURS)]})"
+
+
+def short(label: str, width: int = 12) -> str:
+    """A user's token, safe to print, and cut with a ~ if it is too long."""
+    text = Text(printable(label))
+    if text.cell_len > width:
+        text.truncate(width - 1)
+        text.append("~")
+    return text.plain
 
 
 class Axis(NamedTuple):
@@ -76,8 +92,7 @@ class Grid:
     abridged: bool = False  # set by `block`
 
     def block(self, room: int) -> Block:
-        n_rows, n_columns = self.values.shape
-        rows = self.rows.pick(n_rows, MAX_ROWS if n_rows <= MAX_ROWS else 9)
+        rows, n_columns = self._picked_rows(), self.values.shape[1]
         # Labels are shortened before columns are dropped.
         attempts = [(n_columns, 8)] if n_columns <= room // 4 else []
         attempts += [(most, 6) for most in range(min(n_columns, room // 4), 2, -1)]
@@ -89,13 +104,36 @@ class Grid:
         self.abridged = None in rows or None in columns
         return lines
 
-    def _lines(self, rows: Picks, columns: Picks, label_width: int) -> Block:
+    def to_table(self, most_columns: int) -> dict[str, Any]:
+        """As plain data for the page, with the head that owns each column, or None."""
+        rows, columns = self._picked_rows(), self.columns.pick(self.values.shape[1], most_columns)
+        cells = zip(rows, self._cells(rows, columns), strict=True)
+        owners = [self.columns.head(j) if self.head is None else self.head for j in columns]
+        return {
+            "title": self.title,
+            "rows": [
+                ["", *map(self.columns.label, columns)],
+                *([self.rows.label(i), *texts] for i, texts in cells),
+            ],
+            "align": "<" + ">" * len(columns),
+            "styles": ["dim"],
+            "heads": [None, *owners],
+        }
+
+    def _picked_rows(self) -> Picks:
+        n_rows = len(self.values)
+        return self.rows.pick(n_rows, MAX_ROWS if n_rows <= MAX_ROWS else 9)
+
+    def _cells(self, rows: Picks, columns: Picks) -> list[list[str]]:
         kept = [[i for i in picks if i is not None] for picks in (rows, columns)]
         show = number_format(self.values[np.ix_(*kept)])
-        cells = [
+        return [
             [SKIPPED if i is None or j is None else show(self.values[i, j]) for j in columns]
             for i in rows
         ]
+
+    def _lines(self, rows: Picks, columns: Picks, label_width: int) -> Block:
+        cells = self._cells(rows, columns)
         digits = max(5, *(len(cell) for row in cells for cell in row))
         names = [self.columns.label(j, max(label_width, digits)) for j in columns]
         widths = [

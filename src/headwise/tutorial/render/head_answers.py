@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headwise.core.errors import DENSE_LIMIT, check_dense
 from headwise.layer import merge_heads, project, split_heads
-from headwise.tutorial.render.grid import vector
-from headwise.tutorial.render.screen import Screen, short
+from headwise.tutorial.render.grid import short, vector
+from headwise.tutorial.render.screen import Screen
 from headwise.tutorial.steps import costs
 from headwise.tutorial.steps.computation import attend
 from headwise.tutorial.steps.formulas import count, matrix_of
@@ -26,9 +25,7 @@ def _one_product(x: np.ndarray, w: np.ndarray, heads: int) -> np.ndarray:
 
 
 def _copies(x: np.ndarray, w: np.ndarray, heads: int) -> np.ndarray:
-    shape = (*x.shape[:-1], heads, x.shape[-1])
-    check_dense("a copy of the input for each head", shape, 8, DENSE_LIMIT, "Use fewer tokens.")
-    copies = np.repeat(x[..., None, :], heads, -2)  # (..., n, heads, d_model)
+    copies = np.broadcast_to(x[..., None, :], (*x.shape[:-1], heads, x.shape[-1]))
     return copies.swapaxes(-3, -2) @ split_heads(w, heads)
 
 

@@ -3,8 +3,16 @@
 import numpy as np
 from rich.cells import cell_len
 
-from headwise.tutorial.render.grid import SKIPPED, Axis, Grid, number_format, vector
-from headwise.tutorial.render.screen import Screen, head_style, short
+from headwise.tutorial.render.grid import (
+    SKIPPED,
+    Axis,
+    Grid,
+    head_style,
+    number_format,
+    short,
+    vector,
+)
+from headwise.tutorial.render.screen import Screen
 from headwise.tutorial.render.walkthrough import introduce, say_checks
 from headwise.tutorial.steps import formulas
 from headwise.tutorial.steps.record import TraceRecord
@@ -18,17 +26,25 @@ def follow(record: TraceRecord, token: str, head: int, width: int = 80) -> Scree
     labels, screen = record.setting.x.labels, Screen(width)
     query = find_token(labels, token)
     introduce(screen, record)
-    word = short(labels[query], 40)
-    screen.heading(f'Following "{word}", at position {query}, through head {head}')
+    screen.heading(title(record, query, head))
     repeats = [i for i, label in enumerate(labels) if label == labels[query] and i != query]
     if repeats and not token.startswith("@"):
         screen.say(f"This token occurs more than once; @{repeats[0]} chooses the next.")
     screen.facts = {"token": labels[query], "position": query, "head": head}
+    show_path(screen, record, query, head)
+    say_checks(screen, record)
+    return screen
+
+
+def title(record: TraceRecord, query: int, head: int) -> str:
+    word = short(record.setting.x.labels[query], 40)
+    return f'Following "{word}", at position {query}, through head {head}'
+
+
+def show_path(screen: Screen, record: TraceRecord, query: int, head: int) -> None:
     path = _Path(record, screen, query, head)
     for stage in path.query, path.scores, path.weights, path.values, path.output:
         stage()
-    say_checks(screen, record)
-    return screen
 
 
 def find_token(labels: list[str], token: str) -> int:
@@ -173,7 +189,4 @@ class _Path:
         if p.b_o is not None:
             rows["+ b_o"] = p.b_o
         rows["= output"] = output
-        grid = Grid(np.stack(list(rows.values())), Axis(list(rows), width=14), Axis())
-        block = grid.block(screen.room)
-        block[1].stylize(head_style(self.head))
-        screen.blocks(block)
+        screen.grids(Grid(np.stack(list(rows.values())), Axis(list(rows), width=14), Axis()))

@@ -1,5 +1,8 @@
 """The questions that learners ask most. Each is answered by computing, at the trace's sizes."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from headwise.tutorial.render import head_answers as heads
 from headwise.tutorial.render import shape_answers as shapes
 from headwise.tutorial.render.scale_answer import scale
@@ -7,21 +10,46 @@ from headwise.tutorial.render.screen import Screen
 from headwise.tutorial.render.walkthrough import introduce
 from headwise.tutorial.steps.record import TraceRecord
 
-QUESTIONS = {  # topic: (question, answer)
-    "split": ("Are Q, K and V split among the heads, or projected for each head?", heads.split),
-    "slice": ("Does each head read its own slice of the embedding?", heads.sliced),
-    "copy": ("Should the input be copied for each head?", heads.copied),
-    "d-head": ("Why is d_head = d_model // n_heads?", heads.head_size),
-    "d-model": ("Does d_model grow with the number of heads?", heads.model_width),
-    "z": ("Is d_head the width of Z? Does it depend on W_o?", shapes.z_width),
-    "d-k": ("Is d_k the size of one key or of all K? What is d_q?", shapes.key_size),
-    "queries": ("How many queries and keys are there?", shapes.query_count),
-    "softmax": ("Along which axis is the softmax? What comes out?", shapes.softmax),
-    "padding": ("Is the sequence length the number of words?", shapes.padding),
-    "ids": ("Is a token's id the size of its embedding?", shapes.ids),
-    "reshape": ("What do the reshapes and transposes do?", shapes.reshapes),
-    "output": ("Why does the output have the input's shape? Must it?", shapes.output),
-    "scale": ("Why are the scores divided by sqrt(d_k)?", scale),
+
+class Question(NamedTuple):
+    text: str
+    answer: Callable[[Screen, TraceRecord], None]
+    steps: list[str]  # where it arises, and where the page offers it
+
+
+QUESTIONS = {
+    "split": Question(
+        "Are Q, K and V split among the heads, or projected for each head?", heads.split, ["q"]
+    ),
+    "slice": Question("Does each head read its own slice of the embedding?", heads.sliced, ["q"]),
+    "copy": Question("Should the input be copied for each head?", heads.copied, ["q"]),
+    "d-head": Question("Why is d_head = d_model // n_heads?", heads.head_size, ["q_heads"]),
+    "d-model": Question("Does d_model grow with the number of heads?", heads.model_width, ["x"]),
+    "z": Question(
+        "Is d_head the width of Z? Does it depend on W_o?", shapes.z_width, ["z_heads", "concat"]
+    ),
+    "d-k": Question(
+        "Is d_k the size of one key or of all K? What is d_q?",
+        shapes.key_size,
+        ["k", "k_heads", "scores"],
+    ),
+    "queries": Question(
+        "How many queries and keys are there?", shapes.query_count, ["k", "scores"]
+    ),
+    "softmax": Question(
+        "Along which axis is the softmax? What comes out?", shapes.softmax, ["weights"]
+    ),
+    "padding": Question(
+        "Is the sequence length the number of words?", shapes.padding, ["tokens", "masked"]
+    ),
+    "ids": Question("Is a token's id the size of its embedding?", shapes.ids, ["ids"]),
+    "reshape": Question(
+        "What do the reshapes and transposes do?", shapes.reshapes, ["q_heads", "concat"]
+    ),
+    "output": Question(
+        "Why does the output have the input's shape? Must it?", shapes.output, ["output"]
+    ),
+    "scale": Question("Why are the scores divided by sqrt(d_k)?", scale, ["scaled"]),
 }
 
 
@@ -38,7 +66,7 @@ def choose(topic: str) -> list[str]:
 def listing(width: int = 80) -> Screen:
     screen = Screen(width)
     screen.heading("Give --why a topic, its number, or all")
-    screen.facts = {topic: question for topic, (question, _) in QUESTIONS.items()}
+    screen.facts = {topic: question.text for topic, question in QUESTIONS.items()}
     screen.table([(str(n), *row) for n, row in enumerate(screen.facts.items(), 1)], "><<")
     return screen
 
@@ -50,9 +78,9 @@ def answer(record: TraceRecord, topic: str, width: int = 80) -> Screen:
     introduce(screen, record)
     answers = {}
     for name in choose(topic):
-        question, show = QUESTIONS[name]
-        screen.facts = answers[name] = {"question": question}
-        screen.heading(question)
-        show(screen, record)
+        question = QUESTIONS[name]
+        screen.facts = answers[name] = {"question": question.text}
+        screen.heading(question.text)
+        question.answer(screen, record)
     screen.facts = answers
     return screen

@@ -21,7 +21,8 @@ def scale(screen: Screen, record: TraceRecord) -> None:
         "If the numbers in q and k are independent, with mean 0 and variance 1, the sum has "
         f"variance d_k, so its standard deviation (std) is sqrt(d_k), here {math.sqrt(d_k):.3g}."
     )
-    _on_random_vectors(screen, d_k, max(record.setting.source.n - record.setting.source.padding, 2))
+    n_k = record.setting.source.n - record.setting.source.padding
+    _on_random_vectors(screen, d_k, min(max(n_k, 2), RANDOM_KEYS))
     _on_this_layer(screen, record)
 
 

@@ -10,29 +10,13 @@ from typing import Any
 
 from rich.text import Text
 
+from headwise.tutorial.render.grid import Block, Grid
 from headwise.viewer import layout
 from headwise.viewer.text import printable
-
-Block = list[Text]
 
 INDENT = 2
 GAP = 3
 _UNBROKEN = re.compile(r" = |\d x \d| \([\d, ]+\)")  # an equation's sign, and a shape
-# Hues that stay apart in colour blindness, and read on both a light and a dark background.
-_HEAD_COLOURS = 33, 166, 36, 169, 136, 74, 100, 244
-
-
-def head_style(head: int) -> str:
-    return f"color({_HEAD_COLOURS[head % len(_HEAD_COLOURS)]})"
-
-
-def short(label: str, width: int = 12) -> str:
-    """A user's token, safe to print, and cut with a ~ if it is too long."""
-    text = Text(printable(label))
-    if text.cell_len > width:
-        text.truncate(width - 1)
-        text.append("~")
-    return text.plain
 
 
 class Screen:
@@ -72,6 +56,9 @@ class Screen:
 
     def blocks(self, *blocks: Block) -> None:
         self.paragraph(layout.side_by_side(blocks, self.room, GAP))
+
+    def grids(self, *grids: Grid) -> None:
+        self.blocks(*(grid.block(self.room) for grid in grids))
 
     def table(self, rows: Sequence[Sequence[str]], align: str, styles: Sequence[str] = ()) -> None:
         self.paragraph(layout.table(rows, align, styles, self.room))

@@ -4,8 +4,8 @@ import numpy as np
 
 from headwise import functional, masks
 from headwise.layer import Projections, merge_heads, multi_head_attention, project, split_heads
-from headwise.tutorial.render.grid import Axis, Grid, vector
-from headwise.tutorial.render.screen import Screen, short
+from headwise.tutorial.render.grid import Axis, Grid, short, vector
+from headwise.tutorial.render.screen import Screen
 from headwise.tutorial.steps.formulas import count
 from headwise.tutorial.steps.record import TraceRecord, largest_difference
 from headwise.viewer.text import plain_numbers
@@ -52,7 +52,7 @@ def query_count(screen: Screen, record: TraceRecord) -> None:
         f"{n_k} * {p.n_kv_heads} = {count(n_k * p.n_kv_heads, 'key')}."
     )
     _shapes(screen, record, {"q_heads": "", "k_heads": "", "weights": ""})
-    newest = functional.weights(record.first("q_heads")[:, -1:], record.first("k_heads"))
+    newest = record.first("weights")[:, -1:]
     screen.facts |= {"queries": n_q * p.n_heads, "keys": n_k * p.n_kv_heads}
     screen.facts["decoding_weights"] = newest.shape
     screen.say(
@@ -74,7 +74,7 @@ def softmax(screen: Screen, record: TraceRecord) -> None:
     screen.facts |= {"row_sums": plain_numbers(rows), "column_sums": plain_numbers(columns)}
     summed = np.block([[weights, rows[:, None]], [columns, rows.sum()]])
     down, across = (Axis([*side.labels, "SUM"]) for side in (setting.x, setting.source))
-    screen.blocks(Grid(summed, down, across, "weights, head 0", 0).block(screen.room))
+    screen.grids(Grid(summed, down, across, "weights, head 0", 0))
     screen.say(
         f"weights {weights.shape} @ values {(n_k, d_v)} sums over n_k, giving one vector of d_v "
         f"for each query: {(n_q, d_v)}. Texts that write vectors as columns call that "
@@ -112,6 +112,7 @@ def padding(screen: Screen, record: TraceRecord) -> None:
             bias=bias[..., :n],
             scale=call.options.scale,
             sinks=sinks,
+            backend=setting.options.get("backend", "auto"),
         )
         return project(merge_heads(z), setting.p.w_o, setting.p.b_o)
 
@@ -176,10 +177,10 @@ def reshapes(screen: Screen, record: TraceRecord) -> None:
 
     def heads(array: np.ndarray) -> None:
         grids = [Grid(array[0, i], tokens, Axis(), f"head {i}", i) for i in range(min(h, 4))]
-        screen.blocks(*(grid.block(screen.room) for grid in grids))
+        screen.grids(*grids)
 
     screen.say("With the elements numbered in order, you can see where each one goes:")
-    screen.blocks(Grid(numbered[0], tokens, Axis(head_size=d)).block(screen.room))
+    screen.grids(Grid(numbered[0], tokens, Axis(head_size=d)))
     heads(split_heads(numbered, h))
     if h > 1 and n > 1:
         screen.say(

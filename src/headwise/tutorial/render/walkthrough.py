@@ -2,9 +2,9 @@
 
 from rich.text import Text
 
-from headwise.tutorial.render.grid import SKIPPED, Axis, Grid, pick
-from headwise.tutorial.render.screen import GAP, Screen, short
-from headwise.tutorial.steps import costs, formulas
+from headwise.tutorial.render.grid import SKIPPED, Axis, Grid, pick, short
+from headwise.tutorial.render.screen import GAP, Screen
+from headwise.tutorial.steps import costs, formulas, terms
 from headwise.tutorial.steps.computation import Step
 from headwise.tutorial.steps.record import TraceRecord
 
@@ -19,13 +19,15 @@ def narrate(
     """Every step, or one `head` of those that have heads. `cli` adds hints about flags."""
     screen, setting = Screen(width), record.setting
     introduce(screen, record)
-    abridged = False
+    abridged, defined = False, terms.by_step(record)
     for number, step in enumerate(record.steps.values(), 1):
         screen.gap()
         shape = f"({', '.join(step.axes)}) = {step.shape}"
         screen.add(Text.assemble((f"{number}. {step.name}", "bold"), "  ", shape), indent=0)
         screen.say(step.formula, "italic")
         screen.say(step.sentence)
+        for term in defined[step.name]:
+            screen.say(f"{term.name}: {term.meaning}", "dim", indent=4)
         if step.values.ndim == 1:
             abridged |= _show_list(screen, step)
         else:
@@ -88,7 +90,7 @@ def _show_matrices(screen: Screen, record: TraceRecord, step: Step, only: int | 
             grids.insert(0, Grid(w, inputs, columns, f"W_{part} {w.shape}"))
             if bias is not None:
                 grids.insert(1, Grid(bias[None], Axis([""]), columns, f"b_{part} {bias.shape}"))
-        screen.blocks(*(grid.block(screen.room) for grid in grids))
+        screen.grids(*grids)
         return any(grid.abridged for grid in grids)
 
     heads = len(values)

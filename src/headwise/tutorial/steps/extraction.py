@@ -45,7 +45,7 @@ class _Linear(NamedTuple):
         return split_heads(project(self.x, self.w, self.b), n_heads)
 
     def gives(self, heads: np.ndarray) -> bool:
-        return self.w.shape[1] % len(heads) == 0 and _same(self.heads(len(heads)), heads)
+        return self.w.shape[1] % len(heads) == 0 and is_close(self.heads(len(heads)), heads)
 
 
 class _UnsupportedLayer(Exception):
@@ -138,8 +138,8 @@ def _rebuild(seen: _Observer) -> Setting:
             new_q, new_k = change.q(new_q), change.k(new_k)
         # Some models scale the queries, not the scores, which is equivalent.
         factor = np.vdot(given_q, new_q) / (np.vdot(new_q, new_q) or 1)
-        factor = 1.0 if _same(new_q, given_q) else factor
-        if _same(new_q * factor, given_q) and _same(new_k, given_k):
+        factor = 1.0 if is_close(new_q, given_q) else factor
+        if is_close(new_q * factor, given_q) and is_close(new_k, given_k):
             break
     else:
         raise _UnsupportedLayer("it changes its queries or keys beyond a per-head norm and RoPE")
@@ -219,6 +219,7 @@ def _linear_of(linear: Any, x: Any) -> _Linear:
     return _Linear(to_float64(x), to_float64(w), bias)
 
 
-def _same(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    limit = MODEL_TOLERANCE / 10 * abs(theirs).max()
-    return ours.shape == theirs.shape and bool(abs(ours - theirs).max() <= limit)
+def is_close(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    return bool(abs(ours - theirs).max() <= MODEL_TOLERANCE / 10 * abs(theirs).max())

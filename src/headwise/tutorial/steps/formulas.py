@@ -57,7 +57,8 @@ def describe(name: str, setting: Setting, done: Computation) -> tuple[str, str]:
     before = step.inputs[0] if step.inputs else ""
     match step.operation:
         case "tokens" | "ids" | "input":
-            return _input(name, step.operation, setting)
+            formula, sentence = _input(name, step.operation, setting)
+            return formula, sentence + (_word_order(setting, call) if name == "x" else "")
         case "project":
             return _projection(name, before, p)
         case "split":
@@ -126,19 +127,36 @@ def _input(name: str, operation: str, setting: Setting) -> tuple[str, str]:
         return f"{name} = {text}, split at spaces", f"Here a token is a word.{padded}"
     if operation == "ids":
         formula = f"{name} = vocabulary[{prefix}tokens]" if side.words else f"{name}, as given"
-        return formula, "An id is not a size: it is a row number in the embedding table."
+        filler = f" Here id {side.ids[-1]} is padding." if side.ids and side.padding else ""
+        return formula, f"An id is not a size: it is a row number in the embedding table.{filler}"
     row = f"one row of {count(width, 'number')} for each token."
     keys = " The keys and values will be made from it." if of_context else ""
     if setting.origin and of_context:
         return "context = encoder(context_ids)", f"The encoder's output: {row}{keys}"
+    if setting.embeddings:
+        total = " + ".join(setting.embeddings.parts)
+        formula = f"x = norm({total})" if setting.embeddings.normed else f"x = {total}"
+        return formula, f"Each id picks its embedding, and this first layer gets {row}"
     if setting.origin:
         earlier = f"What the embedding table and all earlier layers pass to this one: {row}"
         return "x = the layer's input", earlier
     if side.ids is None:
         return f"{name} = the input", f"The input has {row}{keys}{padded}"
-    repeats = len(set(side.ids)) < side.n - max(side.padding - 1, 0)
-    same = " No position is added here, so equal tokens have equal rows." if repeats else ""
-    return f"{name} = embedding[{prefix}ids]", f"Each id picks its row: {row}{keys}{same}"
+    return f"{name} = embedding[{prefix}ids]", f"Each id picks its row: {row}{keys}"
+
+
+def _word_order(setting: Setting, call: Problem) -> str:
+    if setting.rope is not None:
+        source = "This layer gets it later, by rotating its queries and keys."
+    elif call.options.bias is not None or call.options.alibi is not None:
+        source = "This layer gets it later, from a bias on its scores."
+    elif setting.embeddings and "position_embedding" in setting.embeddings.parts:
+        source = "That is why each position has an embedding too."
+    elif setting.origin or setting.x.ids is None:
+        source = "So a model usually adds each token's position to x."
+    else:
+        source = "Real models add positions. None is added here, so equal tokens have equal rows."
+    return f" Attention cannot tell word order by itself. {source}"
 
 
 def _projection(name: str, before: str, p: Projections) -> tuple[str, str]:
@@ -160,6 +178,13 @@ def _projection(name: str, before: str, p: Projections) -> tuple[str, str]:
             " Every head reads the whole of x, through its own columns of W_q: "
             f"{', '.join(columns)}{' and so on' * (p.n_heads > 4)}."
         )
+    if part == "k" and p.n_kv_heads != p.n_heads:
+        sentence += (
+            f" k has {count(p.n_kv_heads * p.d_head, 'column')} where q has "
+            f"{p.n_heads * p.d_head:,}. This is GQA: {p.n_heads} query heads share "
+            f"{count(p.n_kv_heads, 'KV head')}, which makes the KV cache "
+            f"{p.n_heads // p.n_kv_heads} times smaller."
+        )
     return formula, sentence
 
 
@@ -168,15 +193,12 @@ def _split(name: str, before: str, shape: tuple[int, ...], setting: Setting) -> 
     formula = f"{name} = {before}.reshape({_lead(setting)}{n}, {heads}, {d}).swapaxes(-3, -2)"
     if before == "q":
         return formula, (
-            f"Each row of q is split into {count(heads, 'piece')} of {d}, and each head gets one. "
-            "No number changes; they are only regrouped."
+            f"The reshape cuts each row of q into {count(heads, 'piece')} of {d}, one for each "
+            "head. The transpose then brings each head's pieces together. No number changes."
         )
     sentence = f"The same split for the {_ROLES[before][0]}."
-    if heads != p.n_heads and before == "k":
-        sentence += (
-            f" This is GQA: each KV head serves {p.n_heads // heads} query heads, "
-            "which makes the KV cache that much smaller."
-        )
+    if heads != p.n_heads:
+        sentence += f" Each KV head serves {p.n_heads // heads} query heads."
     return formula, sentence
 
 
@@ -186,9 +208,9 @@ def _rotation(name: str, before: str, setting: Setting) -> tuple[str, str]:
     pair = "2i and 2i + 1" if setting.rope.interleaved else f"i and i + {pairs}"
     rest = f" Features from {2 * pairs} on are left as they are." if 2 * pairs < d_k else ""
     return f"{name} = rotate({before}, angle)", (
-        f"RoPE takes features {pair} as a point (a, b), and rotates it to (a cos - b sin, "
-        "a sin + b cos). The angle is the token's position times pair i's frequency, so a score "
-        f"depends on how far apart two tokens are.{rest}"
+        f"RoPE gives attention the word order. It takes features {pair} as a point (a, b), and "
+        "rotates it to (a cos - b sin, a sin + b cos). The angle is the token's position times "
+        f"pair i's frequency, so a score depends on how far apart two tokens are.{rest}"
     )
 
 
@@ -199,7 +221,7 @@ def is_usual_scale(scale: float, d_k: int) -> bool:
 def _scaling(scale: float, d_k: int) -> tuple[str, str]:
     if is_usual_scale(scale, d_k):
         return (
-            f"scaled = scores / sqrt(d_k) = scores / {math.sqrt(d_k):.3g}",
+            f"scaled = scores / sqrt(d_k) = scores / {round(math.sqrt(d_k), 3):g}",
             "Longer vectors give larger dot products. Dividing by sqrt(d_k) undoes that, so that "
             "the softmax does not put all the weight on one key.",
         )

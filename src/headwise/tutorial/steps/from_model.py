@@ -1,6 +1,7 @@
 """A text run through a pretrained model, to find what one of its attention layers was given."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from headwise.core.errors import needs_extra
@@ -15,6 +16,8 @@ with needs_extra("models"):
     from headwise.heads.models import pretrained, prompts
     from headwise.heads.models.selection import find_layer
     from headwise.heads.recording.recorder import record_pass
+    from headwise.heads.recording.spelling import spell
+    from headwise.tutorial.steps.embeddings import EmbeddingWatcher
     from headwise.tutorial.steps.extraction import extract
 
 
@@ -54,7 +57,9 @@ def setting(
         listed = ", ".join(map(str, cross))
         notes.append(f"The encoder reads {fed}. The cross-attention layers are {listed}.")
 
-    found, output = extract(model, inputs, path, modules[path])
+    with EmbeddingWatcher(model, modules[path]).watching() as watcher:
+        found, output = extract(model, inputs, path, modules[path])
+    found = replace(found, embeddings=watcher.behind(found.x.vectors))
 
     def labelled(side: Tokens, decoder: bool) -> Tokens:
         ids = inputs["decoder_input_ids" if decoder else "input_ids"][0].tolist()
@@ -117,7 +122,14 @@ def _cross_layers(model: Any, inputs: dict[str, Any]) -> list[int]:
 
 
 def _words(tokenizer: Any, ids: list[int]) -> list[str]:
-    """Each token as text, or as the tokenizer's own piece where it is only part of a character."""
-    texts = (tokenizer.decode([i]) for i in ids)
-    pieces = zip(texts, tokenizer.convert_ids_to_tokens(ids), strict=True)
-    return [text if text and "\ufffd" not in text else str(piece) for text, piece in pieces]
+    """Each token as text. The pieces of one character are named by it and "1/2", "2/2"."""
+    spelled, words = spell(tokenizer, ids), []
+    starts = [at for at, text in enumerate(spelled) if text or at == 0]
+    for start, stop in pairwise([*starts, len(ids)]):
+        text, pieces = spelled[start], stop - start
+        if pieces > 1:
+            words += [f"{text} {piece + 1}/{pieces}" for piece in range(pieces)]
+        else:  # alone, a WordPiece token keeps the ## that says that it continues a word
+            alone = tokenizer.decode([ids[start]])
+            words.append(alone if alone and "\ufffd" not in alone else text)
+    return words

@@ -45,6 +45,13 @@ class Adjustment(NamedTuple):
     k: Callable[[np.ndarray], np.ndarray]
 
 
+class Embeddings(NamedTuple):
+    """What a model adds up to make the input of its first layer."""
+
+    parts: dict[str, np.ndarray]  # each (n, d_model), by a name such as "position_embedding"
+    normed: bool  # whether the sum then goes through a norm
+
+
 class Origin(NamedTuple):
     """The pretrained layer that a setting was read from."""
 
@@ -64,6 +71,7 @@ class Setting:
     adjustments: tuple[Adjustment, ...] = ()
     origin: Origin | None = None
     notes: tuple[str, ...] = ()  # what a reader should know first
+    embeddings: Embeddings | None = None  # if they alone make x
 
     @property
     def source(self) -> Tokens:

@@ -6,7 +6,8 @@ from headwise.viewer import page
 
 _SCRIPTS = (
     *("data", "state", "sources"),  # the numbers, and what the user has chosen
-    *("layout", "axes", "matrix", "rotation", "readout", "stage"),
+    *("layout", "axes", "matrix", "reshaped", "rotation", "readout", "stage"),
+    "answers",
     "main",
 )
 

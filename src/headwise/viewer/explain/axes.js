@@ -67,6 +67,9 @@ class Axis {
         stride > 1 ? { class: "sparse" } : {},
         element("i", {}, `${index}`),
       );
+      label.classList.toggle("padding", isPadding(this.name, index));
+      const isQuery = ["tokens", "n_q"].includes(this.name);
+      label.classList.toggle("query", isQuery && index === trace.followed?.query);
       if (word) label.append(element("bdi", { title: word }, word));
       labels.push(placed(label, this.side, start, stride * unit));
     }

@@ -13,7 +13,11 @@ const headsOf = (name) => [...Array(trace.arrays[name].held.shape[0]).keys()];
 const inKeyHeads = (name) => trace.arrays[name].axes[0] === "kv_heads";
 const keyHead = (head) => Math.floor(head / trace.layer.group);
 const isTokenAxis = (axis) => ["tokens", "n_q", "n_k"].includes(axis);
-const tokensAlong = (axis) => (axis === "n_k" ? trace.keys : trace.queries);
+const sideAlong = (axis) => (axis === "n_k" ? trace.keys : trace.queries);
+const tokensAlong = (axis) => sideAlong(axis).labels;
+const isPadding = (axis, index) => isTokenAxis(axis) && index >= sideAlong(axis).unpadded;
+const isWeight = (name) => ["weights", "dropped", "sum"].includes(name);
+const tuple = (items) => `(${items.join(", ")})`;
 
 /** The query heads that a KV head serves, as "3–5". */
 function servedBy(kvHead) {
@@ -62,6 +66,8 @@ function cellName({ name, head, i, j }) {
   };
   const axes = trace.arrays[name].axes.slice(-2);
   const owner = head === null ? "" : `${inKeyHeads(name) ? "KV head" : "head"} ${head}, `;
-  const row = axes[0] === "1" || isText(name) ? [] : [...index(axes[0], i), ", "];
-  return [`${name}[${owner}`, ...row, ...index(axes.at(-1), isText(name) ? i : j), "]"];
+  const [first, second] = axes.flatMap((axis, side) =>
+    axis === "1" ? [] : [index(axis, side ? j : i)],
+  );
+  return [`${name}[${owner}`, ...first, ...(second ? [", ", ...second] : []), "]"];
 }

@@ -7,21 +7,31 @@ const GAP = 12; // also the room for a zoomed matrix's scroll bars
 const LARGEST_UNIT = 44;
 const NUMBER_ROOM = [13, 32]; // the least that holds a number
 const COMFORTABLE = [22, 38];
-const LEAST_LINE = 150; // with more heads than fit at this height, the stage scrolls
 
 class Sign {
-  constructor(text) {
-    this.text = text;
+  /** A `word` is written above it. */
+  constructor(text, word = "") {
+    Object.assign(this, { text, word, width: Math.max(textWidth(word), 12) });
   }
   extent(side) {
-    return side ? 12 : 0;
+    return side ? this.width : 0;
   }
   draw() {
-    return element("span", { class: "sign" }, this.text);
+    const style = `width: ${this.width}px`;
+    return element("span", { class: "sign", style }, element("small", {}, this.word), this.text);
   }
 }
 
-const SIGNS = { project: ["@", "+"], scores: ["@"], mix: ["@"], biased: ["+"], rotated: ["↺"] };
+const SIGNS = {
+  embed: [],
+  project: ["@", "+"],
+  scores: ["@"],
+  mix: ["@"],
+  biased: ["+"],
+  rotated: ["↺"],
+};
+
+const isRegrouping = (operation) => operation === "split" || operation === "merge";
 
 /** Every way to break a list into rows. */
 function lineBreaks([first, ...rest]) {
@@ -30,6 +40,11 @@ function lineBreaks([first, ...rest]) {
     [[...first, ...row], ...rows],
     [first, row, ...rows],
   ]);
+}
+
+function givesSign(operation) {
+  if (operation === "embed" && trace.layer.embeddingsNormed) return new Sign("→", "norm");
+  return new Sign(SIGNS[operation] && operation !== "rotated" ? "=" : "→");
 }
 
 /** The ways to lay out `inputs → result` for one of the result's heads. */
@@ -41,32 +56,60 @@ function equationLayouts({ name, inputs, operation }, head, style) {
       ...style,
       transposed: operation === "scores" && index === 1,
     });
-    const gives = SIGNS[operation] && operation !== "rotated" ? "=" : "→";
-    return index
-      ? [new Sign(term === name ? gives : SIGNS[operation][index - 1]), matrix]
-      : [matrix];
+    if (!index) return [matrix];
+    return [
+      term === name ? givesSign(operation) : new Sign(SIGNS[operation][index - 1] ?? "+"),
+      matrix,
+    ];
   });
+  if (name === "weights" && style.totals)
+    terms.at(-1).push(new Matrix("sum", head, { ...style, compact: true }));
   if (operation === "rotated") terms.push([new Rotation(inputs[0], head)]);
   return lineBreaks(terms);
 }
 
-/** The ways to lay out a matrix and all the heads that it is split into, or merged from. */
-function splitLayouts({ name, inputs: [input], operation }, style) {
-  const [parts, joined] = operation === "split" ? [name, input] : [input, name];
-  const heads = headsOf(parts),
-    whole = new Matrix(joined, null, style),
-    arrow = new Sign("→");
-  return heads.flatMap((last) => {
+/** The ways to lay out all the heads of an array, in rows of equal length. */
+function headGrids(name, style) {
+  const heads = headsOf(name);
+  return heads.map((last) => {
     const rows = [];
     for (const head of heads) {
       const starts = head % (last + 1) === 0;
       if (starts) rows.push([]);
-      rows.at(-1).push(new Matrix(parts, head, { ...style, compact: !starts && heads.length > 2 }));
+      rows.at(-1).push(new Matrix(name, head, { ...style, compact: !starts && heads.length > 2 }));
     }
-    const oneRow = operation === "split" ? [whole, arrow, ...rows[0]] : [...rows[0], arrow, whole];
-    const stacked = operation === "split" ? [[whole, arrow], ...rows] : [...rows, [arrow, whole]];
-    return rows.length === 1 ? [[oneRow], stacked] : [stacked];
+    return rows;
   });
+}
+
+/** The ways to lay out a matrix, its reshape, and the heads that the transpose makes of that. */
+function regroupingLayouts({ name, inputs: [input], operation }, style) {
+  const [parts, joined] = operation === "split" ? [name, input] : [input, name];
+  const [whole, reshaped] = [new Matrix(joined, null, style), new ReshapedMatrix(parts, style)];
+  const [reshape, transpose] = ["reshape", "transpose"].map(
+    (word) => new Sign("→", style.narrow ? "" : word),
+  );
+  return headGrids(parts, style).flatMap((grid) => {
+    const stages =
+      operation === "split"
+        ? [[whole], [reshape, reshaped, transpose]]
+        : [
+            [transpose, reshaped],
+            [reshape, whole],
+          ];
+    const around = (rows, heads) =>
+      operation === "split" ? [...rows, ...heads] : [...heads, ...rows];
+    const stacked = lineBreaks(stages).map((rows) => around(rows, grid));
+    return grid.length === 1 ? [[around(stages, grid).flat()], ...stacked] : stacked;
+  });
+}
+
+/** Two heads' equations go under or beside each other. Of more heads, only the results fit. */
+function allHeadsLayouts(step, style) {
+  const heads = headsOf(step.name);
+  if (heads.length > 2 || (style.narrow && heads.length > 1)) return headGrids(step.name, style);
+  const [first, ...others] = heads.map((head) => equationLayouts(step, head, style)[0][0]);
+  return [[first, ...others], [[first, ...others.map((row) => [new Sign(""), ...row])].flat()]];
 }
 
 function extentOf(rows, side, units) {
@@ -114,7 +157,7 @@ function fitUnits(rows, room) {
 
 /** Higher is better: large cells, legible numbers and labels, few rows, and no overflow. */
 function rate(rows, units, room) {
-  const matrices = rows.flat().filter((term) => term instanceof Matrix);
+  const matrices = rows.flat().filter((term) => term instanceof Matrix && term.name !== "sum");
   const ratings = matrices.map((matrix) => {
     const unit = [0, 1].map((side) =>
       Math.min(matrix.fittedUnit(side, units[side]), COMFORTABLE[side]),
@@ -126,7 +169,9 @@ function rate(rows, units, room) {
     ...room.map((length, side) => extentOf(rows, side, units[side]) - length),
     0,
   );
+  const hasTotals = rows.flat().some((term) => term.name === "sum");
   return (
+    (hasTotals ? (units[0].token >= NUMBER_ROOM[0] ? 0.6 : -1) : 0) +
     ratings.reduce((sum, rating) => sum + rating) / ratings.length -
     0.3 * rows.length -
     overflow / 10
@@ -135,27 +180,19 @@ function rate(rows, units, room) {
 
 /** {rows, units} for a step. `room` is the stage's [height, width]. */
 function layOut(step, shownHead, [height, width]) {
-  const narrow = width < 600,
-    isSplit = ["split", "merge"].includes(step.operation);
-  let heads = [null];
-  if (hasHeads(step.name) && !isSplit) {
-    heads = shownHead === "all" ? headsOf(step.name) : [ownHead(step.name, shownHead)];
-  }
-  const room = [
-    Math.max(height / heads.length, narrow ? height : Math.min(height, LEAST_LINE)),
-    width,
-  ];
-  const layouts = (head) =>
-    [false, true].flatMap((upright) =>
-      isSplit
-        ? splitLayouts(step, { narrow, upright })
-        : equationLayouts(step, head, { narrow, upright }),
-    );
-
-  const rated = layouts(heads.at(-1)).map((rows, index) => {
+  const room = [height, width];
+  const layouts = (style) => {
+    if (isRegrouping(step.operation)) return regroupingLayouts(step, style);
+    if (!hasHeads(step.name)) return equationLayouts(step, null, style);
+    if (shownHead === "all") return allHeadsLayouts(step, style);
+    return equationLayouts(step, ownHead(step.name, shownHead), style);
+  };
+  const styles = (step.name === "weights" ? [false, true] : [false]).flatMap((totals) =>
+    [false, true].map((upright) => ({ narrow: width < 600, upright, totals })),
+  );
+  const rated = styles.flatMap(layouts).map((rows) => {
     const units = fitUnits(rows, room);
-    return { index, units, rating: rate(rows, units, room) };
+    return { rows, units, rating: rate(rows, units, room) };
   });
-  const { index, units } = rated.reduce((best, next) => (next.rating > best.rating ? next : best));
-  return { rows: heads.flatMap((head) => layouts(head)[index]), units };
+  return rated.reduce((best, next) => (next.rating > best.rating ? next : best));
 }

@@ -1,6 +1,5 @@
 // The explain page: the controls around the stage, drawn from the state.
 
-const tuple = (items) => `(${items.join(", ")})`;
 const stepAfter = (count) => trace.steps[stepIndex(state.step) + count]?.name;
 
 const ACTIONS = {
@@ -10,6 +9,7 @@ const ACTIONS = {
   smaller: () => stage.zoomBy(-1),
   larger: () => stage.zoomBy(1),
   terms: () => update({ pin: stage.followed, allTerms: !state.allTerms }),
+  close: () => update({ answer: null }),
   theme: () => theme.toggle(),
 };
 const KEYS = {
@@ -19,7 +19,7 @@ const KEYS = {
   "-": ACTIONS.smaller,
   "+": ACTIONS.larger,
   "=": ACTIONS.larger,
-  escape: () => update({ pin: null }),
+  escape: () => update(state.answer ? { answer: null } : { pin: null }),
 };
 
 /** Scroll a list, and never the page, until one of its items is in view. */
@@ -33,7 +33,13 @@ function revealIn(list, item) {
 }
 
 function scaleNote() {
-  const drawn = stage.matrices.filter((matrix) => !matrix.isText);
+  const drawn = stage.matrices.filter((matrix) => !matrix.fixedWidth);
+  const { inputs, operation } = stepNamed(state.step);
+  if (
+    !isRegrouping(operation) &&
+    !inputs.every((name) => stage.matrices.some((matrix) => matrix.name === name))
+  )
+    return "Choose a head to see its inputs.";
   if (drawn.some(({ cut }) => cut.includes(true))) return "Cut at the dashed edges.";
   if (drawn.some(({ unit, fitted }) => `${unit}` !== `${fitted}`))
     return "Zoomed: each matrix scrolls.";
@@ -60,8 +66,9 @@ function render() {
     button.setAttribute("aria-pressed", button.value === `${state.head}`);
     if (button.value === `${state.head}`) revealIn(byId("heads"), button);
   }
-  byId("legend").hidden = step.name !== "masked" || !byId("legend").children.length;
+  byId("legend").replaceChildren(...legendOf(step));
 
+  answers.render(); // first, since it decides the stage's size
   stage.render();
   byId("scale").textContent = scaleNote();
   const possible = {
@@ -120,11 +127,22 @@ function maskLegend() {
     .map(([fill, meaning]) => element("span", { class: fill }, meaning));
 }
 
+function legendOf({ name, axes }) {
+  if (name === "masked") return maskLegend();
+  if (isWeight(name)) {
+    const most = +fullScale(name).toPrecision(2);
+    return ["0", element("span", { class: "ramp" }), ` ${most}, √ scale`];
+  }
+  const { unpadded } = sideAlong(axes[0]);
+  const isPadded = isText(name) && unpadded < heldSize(name)[0];
+  return isPadded ? [element("span", { class: "grey" }, "padding")] : [];
+}
+
 function start() {
   for (const id of ["title", "sizes"]) byId(id).textContent = trace[id];
   byId("notes").textContent = trace.notes.join(" ");
   // On a narrow screen, the header has no room for these.
-  byId("footnotes").textContent = [`${trace.title}.`, trace.sizes, ...trace.notes].join(" ");
+  byId("footnotes").textContent = [`${trace.title}.`, ...trace.notes].join(" ");
   byId("checks").textContent = trace.checks.join(" ");
   for (const [what, ...cells] of trace.costs) {
     const figures = cells.map((text) => element("td", {}, text));
@@ -144,7 +162,7 @@ function start() {
     );
   });
   byId("heads").append(...headButtons());
-  byId("legend").append(...maskLegend());
+  answers.writeIndex();
 
   for (const [id, action] of Object.entries(ACTIONS)) byId(id).addEventListener("click", action);
   document.addEventListener("keydown", (event) => {

@@ -9,7 +9,6 @@ const SNAP = 4; // a pointer this near to a thin lit row or column is on it
 /** The value that gets the full colour. Outliers are left out, or they would wash out the rest. */
 function fullScale(name) {
   const array = trace.arrays[name];
-  if (name === "weights" || name === "dropped") return 1;
   if (array.fullScale === undefined) {
     const { values } = array.held,
       stride = Math.floor(values.length / 20000) | 1;
@@ -17,6 +16,13 @@ function fullScale(name) {
     array.fullScale = sizes.sort()[Math.floor(sizes.length * 0.995)] || sizes.at(-1) || 1;
   }
   return array.fullScale;
+}
+
+/** From -1 to 1. Among many keys every weight is small, so weights go by their square root. */
+function colourShare(name, value) {
+  if (name === "sum") return 0;
+  const share = clamp(value / fullScale(name), -1, 1);
+  return isWeight(name) ? Math.sqrt(share) : share;
 }
 
 function briefly(value) {
@@ -44,22 +50,29 @@ class Matrix {
           wordless: this.isText,
         }),
     );
-    [this.rowAxis, this.columnAxis] = this.axes;
+    this.columnAxis = this.axes[1];
+    if (name === "sum") this.fixedWidth = COMFORTABLE[1];
     if (this.isText)
-      this.textRoom = clamp(
+      this.fixedWidth = clamp(
         Math.max(...trace.arrays[name].held.map(textWidth)) * 1.2 + 16,
         60,
         narrow ? 130 : 260,
       );
 
     this.title = name + (head === null ? "" : `[${head}]`) + (transposed ? ".T" : "");
-    this.caption = compact
-      ? [`[${head}]`, ""]
-      : [this.title, ` ${(this.isText ? shape : whole).join("×")}`];
-    this.remarks = [];
-    if (inKeyHeads(name)) this.remarks.push(`${compact ? "" : "serves heads "}${servedBy(head)}`);
-    if (this.cut.includes(true) && !compact) this.remarks.push(`cut at ${this.size.join("×")}`);
-    this.captionWidth = Math.max(...[this.caption.join(""), ...this.remarks].map(textWidth));
+    const remarks = [];
+    if (inKeyHeads(name) && head !== null)
+      remarks.push(`${compact ? "" : "serves heads "}${servedBy(head)}`);
+    if (this.cut.includes(true) && !compact) remarks.push(`cut at ${this.size.join("×")}`);
+    const brief = name === "sum" ? name : `[${head}]`;
+    const sizes = ` ${(this.isText ? shape : whole).join("×")}`;
+    this.setCaption(compact ? [brief, ""] : [this.title, sizes], remarks);
+  }
+
+  /** `caption` is a name and its sizes. Each remark takes a line under it. */
+  setCaption(caption, remarks) {
+    Object.assign(this, { caption, remarks });
+    this.captionWidth = Math.max(...[caption.join(""), ...remarks].map(textWidth));
   }
 
   /** Between the array's (row, column) and the drawing's, in either direction. */
@@ -71,13 +84,17 @@ class Matrix {
     return cell(this.name, this.head, ...this.turn(place));
   }
 
+  placeOf({ i, j }) {
+    return this.turn([i, j]);
+  }
+
   /** Whether a cell or a region is of this matrix. */
   has(part) {
     return part?.name === this.name && part.head === this.head;
   }
 
   fittedUnit(side, units) {
-    if (this.isText && side) return this.textRoom;
+    if (this.fixedWidth && side) return this.fixedWidth;
     return Math.max(units[this.axes[side].kind], LEAST_PANE / this.size[side]);
   }
 
@@ -135,7 +152,8 @@ class Matrix {
         .map((length) => `${length}px`)
         .join(" ");
     });
-    figure.style.gridTemplate = `auto ${down} / ${across} 1fr`;
+    figure.style.gridTemplateRows = `auto ${down}`;
+    figure.style.gridTemplateColumns = `${across} 1fr`;
     figure.style.width = `${this.extent(1, units[1])}px`;
     figure.classList.toggle("text", this.isText);
     if (this.head !== null)
@@ -145,7 +163,6 @@ class Matrix {
 
   paint() {
     const [rows, columns] = this.size,
-      full = fullScale(this.name),
       STEPS = 64;
     const palette = Array.from({ length: 2 * STEPS + 1 }, (_, at) => [
       ...diverging(at / STEPS - 1),
@@ -154,14 +171,16 @@ class Matrix {
     const padding = [...theme.rgb("hidden"), 255],
       image = new ImageData(columns, rows);
     const { values } = trace.arrays[this.name].held,
-      first = (this.head ?? 0) * rows * columns;
-    const [down, across] = this.turn([heldSize(this.name)[1], 1]);
+      [heldRows, heldColumns] = heldSize(this.name);
+    const across = this.transposed ? heldColumns : 1;
     for (let row = 0, at = 0; row < rows; row++) {
+      const { head, i, j } = this.cellAt([row, 0]);
+      const first = ((head ?? 0) * heldRows + i) * heldColumns + j;
       for (let column = 0; column < columns; column++, at += 4) {
-        const value = values[first + row * down + column * across];
+        const value = values[first + column * across];
         // What is not finite, and not padding, stays clear, so that the hatching shows.
         if (Number.isFinite(value))
-          image.data.set(palette[Math.round((clamp(value / full, -1, 1) + 1) * STEPS)], at);
+          image.data.set(palette[Math.round((colourShare(this.name, value) + 1) * STEPS)], at);
         else if (this.name === "masked" && reasonAt(this.cellAt([row, column])) === "padding")
           image.data.set(padding, at);
       }
@@ -229,7 +248,8 @@ class Matrix {
           const value = valueAt(this.cellAt([row, column]));
           const span = element("span", {}, this.isText ? isolated(value) : briefly(value));
           if (Number.isFinite(value))
-            span.style.color = inkOn(diverging(value / fullScale(this.name)));
+            span.style.color = inkOn(diverging(colourShare(this.name, value)));
+          if (this.isText && isPadding(this.axes[0].name, row)) span.className = "padding";
           spans.push(placed(placed(span, 0, row * unit[0], unit[0]), 1, column * unit[1], unit[1]));
         }
       }

@@ -60,7 +60,7 @@ const readout = {
     if (pointed && !sameCell(pointed, made)) {
       nodes = [...this.equation(pointed), ` · ${this.origin(pointed)}`];
     } else if (made) {
-      const canFollow = stepNamed(made.name).inputs.length > 0;
+      const canFollow = stepNamed(made.name).inputs.some((name) => stepIndex(name) >= 0);
       nodes = [
         state.pin
           ? `Pinned.${canFollow ? " Click a lit number to follow it." : ""}`
@@ -74,6 +74,10 @@ const readout = {
     if (name === state.step) return "click to pin this one";
     if (stepIndex(name) >= 0) return `click to follow it to step ${stepIndex(name) + 1}`;
     if (name === "bias") return "added to the score";
+    if (name === "sum") return "this row's weights, added up";
+    if (name === "position_embedding") return `from the learned row for position ${i}`;
+    if (name === "token_embedding")
+      return `from row ${valueAt(cell("ids", null, i, 0))} of the embedding table`;
     if (name !== "angle") return "a parameter of the layer";
     const frequency = valueAt(cell(name, null, 1, j));
     return frequency === undefined ? "radians" : `position ${i} × ${written(frequency)} rad`;

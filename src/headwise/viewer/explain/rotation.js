@@ -27,7 +27,7 @@ class Rotation {
 
   /** The pair behind a cell of the result. With none, the first pair that turns. */
   showPairOf(made) {
-    const sample = cell(this.input, this.head, Math.min(1, trace.queries.length - 1), 0);
+    const sample = cell(this.input, this.head, Math.min(1, trace.queries.labels.length - 1), 0);
     const own = made?.head === this.head && rotatedPair(this.input, made);
     const { a, b, angle } = own || rotatedPair(this.input, sample);
     const from = Math.atan2(valueAt(b), valueAt(a)),

@@ -42,12 +42,16 @@ function elementwise(describe) {
 
 function lookup(describe) {
   return ([name], made) => {
+    const axis = trace.arrays[made.name].axes[0];
+    const remark = isPadding(axis, made.i) ? "padding" : "";
     if (name === undefined) {
       const isState = trace.layer.pretrained && !isText(made.name);
-      return { regions: [], arithmetic: isState ? ["the model's earlier layers"] : [] };
+      const origin = isState ? "what the model has made of this token before this layer" : remark;
+      return { regions: [], arithmetic: origin ? [origin] : [] };
     }
     const source = cell(name, null, made.i, 0);
-    return { regions: [regionOf(source)], arithmetic: describe(source, made) };
+    const arithmetic = [...describe(source, made), remark && `: ${remark}`];
+    return { regions: [regionOf(source)], arithmetic };
   };
 }
 
@@ -79,6 +83,16 @@ const SOURCES = {
   tokens: lookup(),
   ids: lookup((token) => ["the vocabulary's number for ", token]),
   input: lookup((id, { j }) => ["row ", id, `, column ${j} of the embedding table`]),
+
+  embed(parts, made) {
+    const cells = parts.map((name) => ({ ...made, name }));
+    const total = cells.map((part, at) => [at ? [" + ", factor(part)] : part, ` of ${part.name}`]);
+    if (!trace.layer.embeddingsNormed) return { regions: cells.map(regionOf), arithmetic: total };
+    return {
+      regions: cells.map(regionOf),
+      arithmetic: [total, ", normalised with the rest of its row"],
+    };
+  },
 
   project([x, w, biases], { i, j }) {
     const found = dotProduct([x, null, i], [w, null, j]);
@@ -129,7 +143,12 @@ const SOURCES = {
   },
 
   scores: ([q, k], { head, i, j }) => dotProduct([q, head, i], [k, keyHead(head), j], true),
-  scaled: elementwise(([score]) => [factor(score), `×${written(trace.layer.scale)}`]),
+  scaled: elementwise(([score]) => {
+    const { usualScale, scale, d_k } = trace.layer;
+    return usualScale
+      ? [score, ` / ${+written(Math.sqrt(d_k))}`]
+      : [factor(score), `×${+scale.toPrecision(4)}`];
+  }),
   capped: elementwise(([score]) => [
     `${trace.layer.softcap}×tanh(`,
     score,
@@ -149,11 +168,12 @@ const SOURCES = {
     const power = (t) => ["exp(", cell(masked, made.head, made.i, t), ")"];
     const sum = sumOf(fullSize(masked)[1], heldSize(masked)[1], power);
     const because = HIDDEN_BECAUSE[reasonAt(made)];
+    const total = ["; the row adds up to ", cell("sum", made.head, made.i, 0)];
     return {
       regions: [rowOf(masked, made.head, made.i)],
       arithmetic: because
         ? [power(made.j), `, ${because}`]
-        : [power(made.j), " / (", sum, trace.layer.sinks ? " + exp(sink))" : ")"],
+        : [power(made.j), " / (", sum, trace.layer.sinks ? " + exp(sink))" : ")", total],
     };
   },
 

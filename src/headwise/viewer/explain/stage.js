@@ -12,6 +12,7 @@ const stage = {
   // The pointer is not part of the state.
   pointed: null, // the cell under it, or under the keyboard's cursor
   preview: null, // the result's cell that is explained while none is pinned
+  rested: null, // the last one on which the pointer stopped
   wheel: 0,
 
   get followed() {
@@ -24,7 +25,7 @@ const stage = {
 
   render() {
     const view = `${state.step} ${state.head}`;
-    if (state.pin || !this.drawnFor.startsWith(`${view} `)) this.preview = null;
+    if (state.pin || !this.drawnFor.startsWith(`${view} `)) this.preview = this.rested = null;
     readout.showArithmetic(this.followed); // first, since its height decides the stage's
     const node = byId("stage"),
       room = [node.offsetHeight - 4, node.clientWidth - 4];
@@ -62,11 +63,12 @@ const stage = {
     }
 
     const results = this.matrices.filter(({ name }) => name === state.step);
-    const result = results.find((matrix) => matrix.has(this.followed)) ?? results[0];
-    if (this.followed) {
-      result.cursor = [this.followed.i, this.followed.j];
-      result.reveal(result.ranges(regionOf(this.followed)));
+    const showing = results.filter((matrix) => matrix.has(this.followed));
+    for (const matrix of showing) {
+      matrix.cursor = matrix.placeOf(this.followed);
+      matrix.reveal(matrix.ranges(regionOf(this.followed)));
     }
+    const result = showing.at(-1) ?? results[0];
     node.scrollTop = 0;
     const below = result.pane.getBoundingClientRect().bottom - node.getBoundingClientRect().bottom;
     if (below > 0) node.scrollTop = below + GAP;
@@ -76,7 +78,7 @@ const stage = {
   /** What a zoom keeps still: the pointer's cell, or else the followed cell or its sources. */
   anchorIn(matrix) {
     const own = [this.pointed, this.followed].find((of) => matrix.has(of));
-    if (own) return matrix.turn([own.i, own.j]);
+    if (own) return matrix.placeOf(own);
     return matrix.lit[0]?.map(([start, stop]) => (stop === start + 1 ? start : undefined));
   },
 
@@ -136,19 +138,19 @@ const stage = {
 
   listen(matrix) {
     const { cells, pane } = matrix;
-    let since = 0,
-      rested = null;
+    let since = 0;
     const moveTo = (place) => {
       matrix.cursor = place;
       if (!sameCell(matrix.cellAt(place), this.pointed)) this.point(matrix.cellAt(place));
     };
     const track = (event) => moveTo(matrix.under(event, matrix.lit[0]));
     const noteRest = ({ timeStamp }) => {
-      if (matrix.has(this.pointed) && timeStamp - since >= REST_MS) rested = this.pointed;
+      const isOnResult = matrix.name === state.step && matrix.has(this.pointed);
+      if (isOnResult && timeStamp - since >= REST_MS) this.rested = this.pointed;
       since = timeStamp;
     };
     cells.addEventListener("pointerenter", ({ timeStamp }) => {
-      [since, rested] = [timeStamp, null];
+      since = timeStamp;
     });
     cells.addEventListener("pointermove", (event) => {
       noteRest(event);
@@ -156,11 +158,12 @@ const stage = {
     });
     cells.addEventListener("pointerdown", track);
     cells.addEventListener("pointerleave", (event) => {
-      // On its way to the sources, the pointer crosses other numbers. The one it rested on stays lit.
+      // On its way to the sources, the pointer crosses other numbers, even other heads.
+      // The one that it rested on stays lit.
       noteRest(event);
       if (event.pointerType === "touch") return;
       this.point(null);
-      if (!state.pin && rested?.name === state.step) this.setPreview(rested);
+      if (!state.pin && this.rested) this.setPreview(this.rested);
     });
     cells.addEventListener("click", (event) => {
       if (event.detail > 1) return; // the first click of the two has already acted
@@ -188,6 +191,7 @@ const stage = {
       const move = ARROWS[event.key];
       if (!move || event.altKey || event.metaKey) return; // with those, the browser's Back and Forward
       event.preventDefault();
+      this.rested = null;
       moveTo(
         matrix.within(
           matrix.cursor.map((index, side) => index + move[side] * (event.shiftKey ? 10 : 1)),

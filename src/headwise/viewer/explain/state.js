@@ -2,13 +2,25 @@
 
 const MAX_ZOOM = 12;
 
-/** {step: a name, head: a query head or "all", pin: a cell of the step or null, zoom, allTerms} */
+/**
+ * {step: a name, head: a query head or "all", pin: a cell of the step or null, zoom, allTerms,
+ *  answer: the topic that is open, or null}
+ */
 let state;
 
+/** What the command asked for with --why or --follow. Otherwise it is empty, which means step 1. */
+function openingAddress() {
+  const { openingAnswer: why, followed } = trace;
+  if (why === null) return "";
+  const [step] =
+    why === "follow" ? ["weights"] : trace.answers.find(({ topic }) => topic === why).steps;
+  return `step=${step}&why=${why}${followed ? `&head=${followed.head}` : ""}`;
+}
+
 function stateFromAddress() {
-  const given = new URLSearchParams(location.hash.slice(1));
+  const given = new URLSearchParams(location.hash.slice(1) || openingAddress());
   const index = (text, count) => (/^\d+$/.test(text) && +text < count ? +text : null);
-  const step = stepNamed(given.get("step"))?.name ?? "q"; // the first that computes something
+  const step = (stepNamed(given.get("step")) ?? trace.steps[0]).name;
 
   const counts = [...(hasHeads(step) ? [headsOf(step).length] : []), ...heldSize(step)];
   const texts = given.get("pin")?.split(",") ?? [];
@@ -21,12 +33,13 @@ function stateFromAddress() {
       ? "all"
       : (index(given.get("head"), headsOf("weights").length) ?? (allFit ? "all" : 0));
   const zoom = index(given.get("zoom"), MAX_ZOOM + 1) ?? 0;
-  return consistent({ step, head, pin, zoom, allTerms: given.get("terms") === "all" });
+  const allTerms = given.get("terms") === "all";
+  return consistent({ step, head, pin, zoom, allTerms, answer: given.get("why") });
 }
 
-function addressOf({ step, head, pin, zoom, allTerms }) {
+function addressOf({ step, head, pin, zoom, allTerms, answer }) {
   const place = pin && [pin.head, pin.i, pin.j].filter((index) => index !== null).join();
-  const parts = { step, head: `${head}`, pin: place, zoom, terms: allTerms && "all" };
+  const parts = { step, head: `${head}`, pin: place, zoom, terms: allTerms && "all", why: answer };
   return `#${Object.keys(parts)
     .filter((key) => parts[key])
     .map((key) => `${key}=${parts[key]}`)
@@ -36,14 +49,16 @@ function addressOf({ step, head, pin, zoom, allTerms }) {
 /** The head of a step's array that goes with a query head. */
 const ownHead = (name, head) => (inKeyHeads(name) ? keyHead(head) : head);
 
-/** The head shown is the pinned number's, and only a pinned sum is written out whole. */
+/** The head shown is the pinned number's, only a pinned sum is whole, and an answer is the step's. */
 function consistent(wanted) {
   const { pin } = wanted;
   let { head } = wanted;
   if (head !== "all" && pin && pin.head !== null && ownHead(pin.name, head) !== pin.head) {
     head = pin.head * (inKeyHeads(pin.name) ? trace.layer.group : 1);
   }
-  return { ...wanted, head, allTerms: wanted.allTerms && pin !== null };
+  const isOffered = panelsAt(wanted.step).some(({ topic }) => topic === wanted.answer);
+  const answer = isOffered ? wanted.answer : null;
+  return { ...wanted, head, allTerms: wanted.allTerms && pin !== null, answer };
 }
 
 const browserHistory = {
@@ -88,7 +103,8 @@ function update(changes) {
 
 function goToStep(step, pin = null) {
   if (step === undefined || step === state.step) return;
-  const next = consistent({ ...state, step, pin, zoom: 0, allTerms: false });
+  const answer = state.answer === "follow" ? "follow" : null;
+  const next = consistent({ ...state, step, pin, zoom: 0, allTerms: false, answer });
   visited.push(next);
   show(next);
 }
