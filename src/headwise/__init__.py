@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from headwise import compat as compat
     from headwise import distributed as distributed
     from headwise import nn as nn
+    from headwise.backends.warm_up import precompile as precompile
     from headwise.cache import KVCache as KVCache
     from headwise.compat.acceleration import accelerate as accelerate
     from headwise.compat.acceleration import restore as restore
@@ -37,6 +38,7 @@ __all__ = [
     "merge",
     "merge_heads",
     "multi_head_attention",
+    "precompile",
     "split_heads",
     "summarize",
     "weights",
@@ -54,6 +56,7 @@ _LAZY_NAMES = {
     "explain": "tutorial.explain",
     "install": "compat.installation.entry",
     "load_ipython_extension": "compat.installation.entry",
+    "precompile": "backends.warm_up",
     "restore": "compat.acceleration",
     "survey": "heads.survey",
     "unload_ipython_extension": "compat.installation.entry",

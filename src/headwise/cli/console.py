@@ -11,9 +11,10 @@ from typing import Any, TextIO
 import typer
 from rich.console import Console
 
+from headwise.core.errors import Unsupported
 from headwise.viewer.text import printable
 
-_USER_ERRORS = ValueError, TypeError, OSError, ImportError, MemoryError
+_USER_ERRORS = ValueError, TypeError, OSError, ImportError, MemoryError, Unsupported
 
 
 def option(metavar: str, meaning: str, **settings: Any) -> Any:

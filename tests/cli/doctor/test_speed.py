@@ -19,7 +19,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(speed, "_decode", lambda name, *_: decode(name, 4, 2, 40, 8))
     monkeypatch.setattr(speed, "_layer", lambda name, *_: layer(name, 2, 20, 16, 2))
     monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1e-9)
-    monkeypatch.setattr("headwise.cli.doctor._comparisons", lambda dtype: [])
+    monkeypatch.setattr("headwise.cli.doctor._check_kernels", lambda dtype: [])
 
 
 def doctor(*arguments):

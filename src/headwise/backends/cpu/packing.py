@@ -56,7 +56,7 @@ def pack(params: Params, problem: Problem, alive: list[Any], chosen: Any = None)
             dropout.threshold(rate), dropout.keep_scale(rate), *seeds, *problem.origin
         )
     if options.bias is not None:
-        params.bias_extents = operand(_scan(options.bias, sizes.n_k, problem.q, alive))
+        params.bias_extents = operand(scan(options.bias, sizes.n_k, problem.q, alive))
     if options.score_mod is not None:
         closures.pack_score_mod(params, options.score_mod, problem.q, alive)
     pack_mask(params, problem.terms, problem.q, alive)
@@ -67,7 +67,7 @@ def pack_mask(params: Params, terms: tuple[Term, ...], q: Array, alive: list[Any
     for term in terms:
         tests.append(MaskTest(SPAN, operand(term.start), operand(term.stop)))
         for x in term.arrays:
-            tests.append(MaskTest(ARRAY, operand(x), operand(_scan(x, params.n_k, q, alive))))
+            tests.append(MaskTest(ARRAY, operand(x), operand(scan(x, params.n_k, q, alive))))
         for ours, theirs in term.ids:
             alive.append(np.sort(theirs.astype(np.int64) * params.n_k + np.arange(params.n_k)))
             tests.append(MaskTest(IDS, operand(ours), operand(theirs), operand(alive[-1])))
@@ -80,7 +80,7 @@ def pack_mask(params: Params, terms: tuple[Term, ...], q: Array, alive: list[Any
     params.tests = ctypes.addressof(packed)
 
 
-def _scan(array: Array, n_k: int, q: Array, alive: list[Any]) -> np.ndarray | None:
+def scan(array: Array, n_k: int, q: Array, alive: list[Any]) -> np.ndarray | None:
     """Find each row's range of visible keys once, for all the heads that share the row."""
     # bfloat16 products pair the keys from the first visible one, however many follow it.
     if n_k < _MIN_SCANNED_KEYS and dtype_name(q) != "bfloat16":

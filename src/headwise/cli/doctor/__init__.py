@@ -1,28 +1,23 @@
 """`headwise doctor`: what this machine runs, and whether the kernels are right on it."""
 
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 from rich.table import Table
 
 import headwise
-from headwise import masks, reference
-from headwise.backends import cpu
-from headwise.backends.cpu import isa, projections, threads
+from headwise.backends.cpu import checks, isa, threads
 from headwise.backends.cpu.jit import cache_folder
+from headwise.backends.verification import WrongKernel
 from headwise.cli.console import print_json, progress, stdout
-from headwise.core import arrays, problem
-from headwise.core.options import Options
 from headwise.viewer.text import printable
 
 _PACKAGES = "numpy", "numba", "llvmlite", "torch", "transformers", "triton"
-# 64 ulps, or 2 in bfloat16, whose sums are taken in float32.
-_TOLERANCES = {"float32": 2.0**-17, "float64": 2.0**-46, "bfloat16": 2.0**-6}
 
 
 def doctor(
@@ -37,23 +32,15 @@ def doctor(
     """Describe this machine, compile the kernels ahead of use, and check them."""
     if timed:
         from . import speed  # first, since it needs torch, whose threads we then follow
-    facts, checks = _facts(), []
-    paired = facts["bfloat16"] != "off" and "torch" in facts["versions"]  # NumPy has no bfloat16
-    for dtype in ["float32", *["float64"] * float64, *["bfloat16"] * paired]:
-        progress(f"Checking the {dtype} kernels against the reference...")
-        for name, *results in _comparisons(dtype):
-            got, wanted = map(arrays.to_numpy, results)
-            error = float(np.abs(got - wanted).max() / np.abs(wanted).max())
-            ok = bool(error <= _TOLERANCES[dtype])
-            shown = error if np.isfinite(error) else None
-            checks.append({"kernel": name, "type": dtype, "error": shown, "ok": ok})
-    healthy = all(check["ok"] for check in checks)
+    dtypes = ["float32", "float64", "bfloat16"] if float64 else ["float32", "bfloat16"]
+    facts, results = _facts(), [result for dtype in dtypes for result in _check_kernels(dtype)]
+    healthy = all(check["ok"] for check in results)
     timings = {"speed": speed.measure()} if timed else {}
     ok = healthy and all(row["ok"] for row in timings.get("speed", ()))
     if as_json:
-        print_json({**facts, "checks": checks, **timings, "ok": ok})
+        print_json({**facts, "checks": results, **timings, "ok": ok})
     else:
-        _show(facts, checks, healthy)
+        _show(facts, results, healthy)
         if timed:
             speed.show(timings["speed"])
     if not ok:
@@ -79,40 +66,23 @@ def _facts() -> dict[str, Any]:
 
 
 def _describe(target: isa.Target) -> str:
-    return target.cpu + " with AVX512-BF16" * ("+avx512bf16" in target.features)
+    return f"{target.cpu} with AVX512-BF16" if "+avx512bf16" in target.features else target.cpu
 
 
-def _comparisons(dtype: str) -> Iterator[tuple[str, arrays.Array, arrays.Array]]:
-    """Calls that between them run every kernel, each beside the reference's result."""
-    rng = np.random.default_rng(0)
-
-    def normal(n: int) -> arrays.Array:
-        x = rng.standard_normal((2, n, 64 if dtype == "bfloat16" else 40))  # read in place
-        return (
-            import_module("torch").tensor(x).bfloat16() if dtype == "bfloat16" else x.astype(dtype)
-        )
-
-    def sample(n_q: int, n_k: int) -> problem.Problem:
-        q, k, v = map(normal, (n_q, n_k, n_k))
-        shown = (rng.random((n_q, n_k)) < 0.9) | (np.arange(n_k) < n_k // 2)  # some tiles are full
-        mask = masks.causal() & shown
-        return problem.build(q, k, v, Options(mask))
-
-    few, many = sample(2, 2500), sample(150, 200)
-    yield "decode", cpu.forward(few)[0], reference.attention(few).out
-    exact, (out, stats) = reference.attention(many), cpu.forward(many, wide=True)
-    yield "prefill", out, exact.out
-    dv = cpu.backward(many, out, stats, out, None)[2]
-    yield "backward", dv, arrays.to_numpy(exact.weights).swapaxes(-1, -2) @ arrays.to_numpy(out)
-    if dtype != "bfloat16":  # whose summaries run float32's kernel
-        yield "summarize", cpu.weights(many, np.arange(many.sizes.n_q)), exact.weights
-    if dtype == "float32":
-        x, weight, out = many.q[0], many.k[0], np.empty((150, 200), dtype)
-        projections.project(x, len(x), [projections.Linear(weight, None, len(weight))], [out])
-        yield "linear", out, x.astype(float) @ weight.T
+def _check_kernels(dtype: str) -> Iterator[dict[str, Any]]:
+    if names := checks.kernels(dtype):
+        progress(f"Checking the {dtype} kernels against the reference...")
+    for name in names:
+        try:
+            _, error, ok = checks.run(name, dtype)
+        except WrongKernel as wrong:  # it, or one that it needs, failed as soon as it was compiled
+            progress(f"headwise: {wrong}")
+            error, ok = math.nan, False
+        shown = error if math.isfinite(error) else None
+        yield {"kernel": name, "type": dtype, "error": shown, "ok": ok}
 
 
-def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) -> None:
+def _show(facts: dict[str, Any], results: list[dict[str, Any]], healthy: bool) -> None:
     about = Table.grid(padding=(0, 2))
     about.add_column(style="bold")
     about.add_column(overflow="fold")
@@ -123,10 +93,10 @@ def _show(facts: dict[str, Any], checks: list[dict[str, Any]], healthy: bool) ->
     about.add_row("Threads", str(facts["threads"]))
     about.add_row("Kernel cache", printable(facts["cache"]))
     about.add_row("Versions", ", ".join(" ".join(pair) for pair in facts["versions"].items()))
-    results = Table("Kernel", "dtype", "Relative error", "", box=None, pad_edge=False)
-    for check in checks:
-        error = "NaN" if check["error"] is None else f"{check['error']:.1e}"
-        results.add_row(check["kernel"], check["type"], error, "ok" if check["ok"] else "WRONG")
+    table = Table("Kernel", "dtype", "Relative error", "", box=None, pad_edge=False)
+    for check in results:
+        error = "" if check["error"] is None else f"{check['error']:.1e}"
+        table.add_row(check["kernel"], check["type"], error, "ok" if check["ok"] else "WRONG")
     verdict = "Every kernel agrees with" if healthy else "Some kernels DISAGREE with"
-    for part in about, "", results, "", f"{verdict} the float64 reference.":
+    for part in about, "", table, "", f"{verdict} the float64 reference.":
         stdout().print(part)

@@ -25,15 +25,16 @@ class Routine(NamedTuple):
 
 @cache
 def load(spec: RoutineSpec) -> Routine:
-    from numba.core.compiler_lock import global_compiler_lock
+    with disk_cache.lock:
+        from numba.core.compiler_lock import global_compiler_lock
 
-    from . import expressions
+        from . import expressions
 
-    source, n_buffers = expressions.emit(spec)
-    label = f"function-{hashlib.sha256(source.encode()).hexdigest()[:32]}"
-    with global_compiler_lock:  # LLVM's context is shared with Numba's compiler
-        code = disk_cache.cached(label, lambda: _compile(source))
-        return Routine(linker.link(code, isa.target()), n_buffers)
+        source, n_buffers = expressions.emit(spec)
+        label = f"function-{hashlib.sha256(source.encode()).hexdigest()[:32]}"
+        with global_compiler_lock:  # LLVM's context is shared with Numba's compiler
+            code = disk_cache.cached(label, lambda: _compile(source))
+            return Routine(linker.link(code, isa.target()), n_buffers)
 
 
 def _compile(source: str) -> bytes:

@@ -1,3 +1,5 @@
+import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 import headwise
 from headwise import masks
 from headwise.backends.cpu import isa, schedule, threads
+from headwise.backends.cpu.abi import KernelArgs
+from headwise.backends.cpu.jit.disk_cache import Kernel
 from headwise.core.sizes import Sizes
 
 
@@ -96,3 +100,22 @@ def test_grouped_heads_do_not_race_for_a_shared_bias(shape):
     exact = gradient("reference")
     for _ in range(20):
         torch.testing.assert_close(gradient("cpu"), exact, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("pool", ["openmp", "python"])
+def test_no_more_threads_enter_a_kernel_than_it_was_given(monkeypatch, pool):
+    entered = []
+
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
+    def entry(*arguments):
+        entered.append(threading.get_ident())
+        KernelArgs.from_address(arguments[-1]).next_job = 10
+
+    monkeypatch.setattr(threads, "_wanted", lambda: 5)
+    if pool == "python":
+        monkeypatch.setattr(threads.openmp, "launcher", lambda with_torch: None)
+    with ThreadPoolExecutor(5) as executor:
+        monkeypatch.setattr(threads, "_executor", lambda: executor)
+        kernel = Kernel(ctypes.cast(entry, ctypes.c_void_p).value, entry)
+        threads.run(kernel, KernelArgs(n_jobs=10), 3)
+    assert 1 <= len(entered) <= 3

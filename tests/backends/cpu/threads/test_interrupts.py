@@ -64,7 +64,10 @@ def test_a_kernel_stops_and_the_next_call_works(monkeypatch, name):
     interrupted = signalled_during_a_kernel(monkeypatch, signal.default_int_handler)
     with interrupted, pytest.raises(KeyboardInterrupt):
         CALLS[name](MANY)
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("headwise")]
+    for thread in threading.enumerate():
+        if thread.name.startswith("headwise"):  # the signal came while it was being started
+            thread.join(60)
+            assert not thread.is_alive()
     np.testing.assert_allclose(CALLS["many jobs"](300), 1, rtol=1e-6)
 
 
