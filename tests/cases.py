@@ -1,6 +1,10 @@
 """Random calls of `attention`, and the accuracy rule that every backend must meet on them."""
 
+import os
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -8,6 +12,7 @@ from hypothesis import strategies as st
 
 import headwise
 from headwise import masks, reference
+from headwise.backends.cpu import isa
 from headwise.core import problem
 from headwise.core.options import Options
 
@@ -32,6 +37,21 @@ class Case:
 
         items = {"q": self.q, "k": self.k, "v": self.v, **self.options}.items()
         return f"Case({', '.join(f'{name}={show(x)}' for name, x in items)})"
+
+
+@contextmanager
+def with_kernels(width, emulate_bfloat16):
+    def forget():
+        isa.current.cache_clear()
+        isa.bfloat16_mode.cache_clear()
+
+    forced = {"HEADWISE_BF16": "emulate"} if emulate_bfloat16 else {}
+    with mock.patch.dict(os.environ, HEADWISE_ISA=width, **forced):
+        forget()
+        try:
+            yield
+        finally:
+            forget()
 
 
 def laid_out(rng, shape, dtype, layout):
@@ -146,12 +166,21 @@ def assert_accurate(name, got, exact, plain, factor=2, dtype=None, magnitude=0.0
         assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 
 
-def check_forward(case, attention=headwise.attention):
+def check_output(case, out, steps=None):
     q, k, v = case.q, case.k, case.v
-    out, lse = attention(q, k, v, return_lse=True, **case.options)
-    exact, plain = (textbook(q, k, v, dtype, **case.options) for dtype in (None, q.dtype))
+    exact, plain = steps or [textbook(q, k, v, dtype, **case.options) for dtype in (None, q.dtype)]
     assert out.dtype == q.dtype
     assert_accurate("out", out, exact.out, plain.out, magnitude=_rounding_of(exact, q.dtype, v))
+
+
+def check_forward(case, attention=headwise.attention, cached=True):
+    """With the logsumexp, and twice without: only such calls are planned once and then cached."""
+    q, k, v = case.q, case.k, case.v
+    exact, plain = steps = [textbook(q, k, v, dtype, **case.options) for dtype in (None, q.dtype)]
+    out, lse = attention(q, k, v, return_lse=True, **case.options)
+    check_output(case, out, steps)
+    for _ in range(2 if cached else 0):
+        check_output(case, attention(q, k, v, **case.options), steps)
     magnitude = _largest_logit(exact)
     try:
         assert_accurate("lse", lse, exact.lse, plain.lse, dtype=q.dtype, magnitude=magnitude)
@@ -164,30 +193,75 @@ def check_forward(case, attention=headwise.attention):
         assert_accurate("lse", lse, wide, plain.lse, magnitude=magnitude)
 
 
-def check_backward(case, attention=headwise.attention):
+def gradients(case, run, widen=False, seed=0):
+    """By name, for random gradients of the output and the logsumexp."""
     tensors = {"q": case.q, "k": case.k, "v": case.v}
     tensors |= {name: case.options[name] for name in ("bias", "sinks") if name in case.options}
+    leaves = {
+        name: (x.double() if widen else x).detach().requires_grad_() for name, x in tensors.items()
+    }
+    out, lse = run(**{**case.options, **leaves})[-2:]
+    d_out, d_lse = _upstream(out, lse, case.q.dtype, seed)
+    grads = torch.autograd.grad((out, lse), list(leaves.values()), (d_out, d_lse))
+    return dict(zip(leaves, grads, strict=True))
+
+
+def check_backward(case, attention=headwise.attention):
     dtype = case.q.dtype
-
-    def gradients(run, widen=False):
-        leaves = {
-            name: (x.double() if widen else x).detach().requires_grad_()
-            for name, x in tensors.items()
-        }
-        out, lse = run(**{**case.options, **leaves})[-2:]
-        generator = torch.Generator().manual_seed(0)
-        d_out, d_lse = (torch.randn(x.shape, generator=generator).to(dtype) for x in (out, lse))
-        upstream = d_out.to(out), d_lse.to(lse)
-        return torch.autograd.grad((out, lse), list(leaves.values()), upstream)
-
-    got = gradients(lambda **call: attention(return_lse=True, **call))
-    exact = gradients(textbook, widen=True)
-    plain = gradients(lambda **call: textbook(dtype=dtype, **call))
-    for name, *three in zip(tensors, got, exact, plain, strict=True):
-        coarsest = max(dtype, three[0].dtype, key=lambda t: torch.finfo(t).eps)
+    got = gradients(case, partial(attention, return_lse=True))
+    exact = gradients(case, textbook, widen=True)
+    plain = gradients(case, partial(textbook, dtype=dtype))
+    for name in got:
+        three = got[name], exact[name], plain[name]
+        coarsest = max(dtype, got[name].dtype, key=lambda t: torch.finfo(t).eps)
         # In float64 the plain computation is the exact one, so it shows no error to go by.
-        magnitude = 64 * max(three[1].abs().max(), 1.0) if dtype == torch.float64 else 1.0
-        assert_accurate(f"d{name}", *three, factor=3, dtype=coarsest, magnitude=magnitude)
+        magnitude = 64 * max(exact[name].abs().max(), 1.0) if dtype == torch.float64 else 1.0
+        try:
+            assert_accurate(f"d{name}", *three, factor=3, dtype=coarsest, magnitude=magnitude)
+        except AssertionError:
+            # The terms' sizes are slow to find, and matter only where they cancel.
+            magnitude = max(magnitude, exact[name].abs().max() + size_of_terms(case)[name])
+            assert_accurate(f"d{name}", *three, factor=3, dtype=coarsest, magnitude=magnitude)
+
+
+def size_of_terms(case):
+    """For each gradient: the largest root of the sum of squares of the terms that one element adds.
+
+    The terms' rounding errors add up in the same way, even if the terms cancel. The plain
+    computation's error in such a sum is a matter of luck, and so no yardstick.
+    """
+    q, k, v = (x.cpu().double() for x in (case.q, case.k, case.v))
+    options = {name: x.cpu() if torch.is_tensor(x) else x for name, x in case.options.items()}
+    steps, group = textbook(q, k, v, **options), q.shape[-3] // k.shape[-3]
+    d_out, d_lse = _upstream(steps.out, steps.lse, case.q.dtype, 0)
+    keys, values = (x.repeat_interleave(group, -3).nan_to_num(0, 0, 0) for x in (k, v))
+    lse = steps.lse.nan_to_num(neginf=0)
+    before_dropout, scale = (steps.masked - lse[..., None]).exp(), options.get("scale")
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+
+    def by_kv_head(x):
+        return x.unflatten(-3, (-1, group)).sum(-3)
+
+    delta = (steps.out * d_out).square().sum(-1) + d_lse**2
+    d_scores = steps.weights**2 * (d_out**2 @ values.mT**2) + before_dropout**2 * delta[..., None]
+    squares = {
+        "q": (d_scores @ keys**2 * scale**2).sum_to_size(q.shape),
+        "k": by_kv_head(d_scores.mT @ q.nan_to_num(0, 0, 0) ** 2 * scale**2).sum_to_size(k.shape),
+        "v": by_kv_head(steps.weights.mT**2 @ d_out**2).sum_to_size(v.shape),
+    }
+    if "bias" in options:
+        squares["bias"] = d_scores.sum_to_size(options["bias"].shape)
+    if "sinks" in options:
+        sinks = options["sinks"].double()
+        squares["sinks"] = (
+            ((sinks[..., None] - lse).exp() ** 2 * delta).sum(-1).sum_to_size(sinks.shape)
+        )
+    return {name: float(x.max().sqrt()) for name, x in squares.items()}
+
+
+def _upstream(out, lse, dtype, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(x.shape, generator=generator).to(dtype).to(x) for x in (out, lse)]
 
 
 def _largest_logit(steps):

@@ -4,25 +4,33 @@
 
 A read or write past an array ends the process, and faulthandler shows where. A seed decides the
 call, the vector width and whether bfloat16 products are emulated, so
-`python tests/fuzz.py 1 SEED` repeats a failure.
+`python tests/fuzz.py 1 SEED` repeats a failure. Two seeds in seven go on with a sequence of dense
+or paged calls in which one thing changes at a time.
 """
 
 import ctypes
 import faulthandler
 import mmap
-import os
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
 import torch
-from cases import check_backward, check_forward, random_case
+from call_sequences import check_dense_sequence, check_paged_sequence
+from cases import check_backward, check_forward, random_case, with_kernels
 
 import headwise
 from headwise.backends.cpu import isa
 from headwise.core import arrays
 from headwise.core.mask import Mask
+
+_ALLOCATORS = [
+    (arrays, "empty"),
+    (arrays, "empty_heads"),
+    (arrays, "empty_tokens_first"),
+    (torch, "empty_like"),
+]
 
 
 def guarded(x, at_end):
@@ -42,23 +50,9 @@ def guarded(x, at_end):
     return x.new_empty(0).set_(flat.untyped_storage(), 0, x.shape, x.stride())
 
 
-@contextmanager
-def with_kernels(width, emulate_bfloat16):
-    def forget():
-        isa.current.cache_clear()
-        isa.bfloat16_mode.cache_clear()
-
-    forced = {"HEADWISE_BF16": "emulate"} if emulate_bfloat16 else {}
-    with mock.patch.dict(os.environ, HEADWISE_ISA=width, **forced):
-        forget()
-        try:
-            yield
-        finally:
-            forget()
-
-
 def check(seed):
-    case, at_end = random_case(np.random.default_rng(seed)), seed % 4 > 0
+    rng = np.random.default_rng(seed)
+    case, at_end = random_case(rng), seed % 4 > 0
 
     def place(x):
         return x._with_arrays(place) if isinstance(x, Mask) else guarded(x, at_end)
@@ -75,18 +69,22 @@ def check(seed):
         results = headwise.attention(
             *map(move, (q, k, v)), **{n: move(x) for n, x in options.items()}
         )
-        return tuple(map(move, results))
+        return tuple(map(move, results)) if options.get("return_lse") else results
 
     def placing(allocate):
-        return lambda *arguments: place(allocate(*arguments))
+        return lambda *args, **kwargs: place(allocate(*args, **kwargs))
 
-    with (
-        with_kernels(list(isa.ISAS)[seed % len(isa.ISAS)], emulate_bfloat16=seed % 5 < 3),
-        mock.patch.object(arrays, "empty", placing(arrays.empty)),
-        mock.patch.object(arrays, "empty_heads", placing(arrays.empty_heads)),
-    ):
+    with ExitStack() as stack:
+        width = list(isa.ISAS)[seed % len(isa.ISAS)]
+        stack.enter_context(with_kernels(width, emulate_bfloat16=seed % 5 < 3))
+        for owner, name in _ALLOCATORS:
+            stack.enter_context(mock.patch.object(owner, name, placing(getattr(owner, name))))
         check_forward(case, attention)
         check_backward(case, attention)
+        if seed % 7 == 0:
+            check_dense_sequence(rng, 8, place)
+        elif seed % 7 == 1:
+            check_paged_sequence(rng, 3, place)
 
 
 def main(calls=20_000, first=0):

@@ -68,7 +68,7 @@ def attention(
     options = Options(mask, offset, bias, scale, softcap, alibi, sinks, dropout, seed, score_mod)
     tracked = False
     if is_tensor(q):
-        from headwise import autograd
+        import headwise.autograd as autograd  # quicker than `from`, which a tiny call notices
 
         if not autograd.is_direct(q, k, v, options):
             q, k, v, options = autograd.prepare(q, k, v, options)

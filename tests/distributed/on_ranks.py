@@ -81,7 +81,7 @@ def _on_whole_sequence(group, zigzag, uneven):
 
 def check_accuracy(group, case, zigzag, uneven):
     attend = _on_whole_sequence(group, zigzag, uneven)
-    cases.check_forward(case, attend)
+    cases.check_forward(case, attend, cached=False)
     cases.check_backward(case, attend)
 
 

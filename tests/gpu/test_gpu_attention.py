@@ -28,7 +28,7 @@ def inputs(heads, kv_heads, n_q, n_k, d_k=8, d_v=8, lead=(), dtype=torch.float32
 
 
 def check(attention, q, k, v, **options):
-    check_forward(Case(q, k, v, options), attention)
+    check_forward(Case(q, k, v, options), attention, cached=False)
     check_backward(Case(q, k, v, options), attention)
 
 
@@ -103,7 +103,7 @@ def test_decoding_splits_the_keys_and_packs_a_group(attention, small_tiles, head
         "dropout": 0.2,
         "seed": 5,
     }
-    check_forward(Case(*inputs(heads, 1, n_q, 120, lead=(2,)), options), attention)
+    check_forward(Case(*inputs(heads, 1, n_q, 120, lead=(2,)), options), attention, cached=False)
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 20, 35), (2, 20, 35), (2, 1, 1, 35), (20, 1), ()])

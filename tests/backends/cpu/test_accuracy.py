@@ -1,7 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from cases import Case, cases, check_backward, check_forward
+from call_sequences import check_dense_sequence, check_paged_sequence
+from cases import Case, cases, check_backward, check_forward, gradients, random_case, textbook
 from hypothesis import given, settings
 
 import headwise
@@ -39,6 +42,44 @@ def test_backward_in_float64(case):
 def test_across_blocks_of_rows(case):
     check_forward(case)
     check_backward(case)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_calls_in_which_one_thing_changes(seed):
+    check_dense_sequence(np.random.default_rng(seed), 100)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_paged_calls_in_which_one_thing_changes(seed):
+    check_paged_sequence(np.random.default_rng(seed), 25)
+
+
+@pytest.mark.parametrize(("seed", "name"), [(16188, "sinks"), (13772, "bias"), (17540, "q")])
+def test_where_terms_cancel_the_error_is_like_the_plain_one_on_average(seed, name):
+    """For the first upstream gradient of these calls, the plain computation happens to be close."""
+    case = random_case(np.random.default_rng(seed))
+    check_backward(case)
+    runs = partial(headwise.attention, return_lse=True), partial(textbook, dtype=case.q.dtype)
+    squares = np.zeros(2)
+    for draw in range(12):
+        exact = gradients(case, textbook, widen=True, seed=draw)[name]
+        squares += [(gradients(case, run, seed=draw)[name] - exact).square().sum() for run in runs]
+    ours, plain = np.sqrt(squares)
+    assert ours < 3 * plain
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias", "sinks"])
+def test_the_rule_notices_a_gradient_that_lost_six_bits(name):
+    generator = torch.Generator().manual_seed(5)
+    q, k, v, bias = torch.randn(4, 4, 40, 40, generator=generator)
+
+    def lossy(**call):
+        call[name].register_hook(lambda grad: grad * (1 + 2**6 * torch.finfo(grad.dtype).eps))
+        return headwise.attention(**call)
+
+    case = Case(q, k, v, {"bias": bias, "sinks": torch.randn(4, generator=generator)})
+    with pytest.raises(AssertionError, match=f"d{name}: error"):
+        check_backward(case, lossy)
 
 
 @pytest.mark.parametrize("n_q", [1, 70])
