@@ -64,8 +64,8 @@ def attention(problem: Problem, dtype: Any = None) -> Steps:
         kept = dropout.kept(options.seed, options.dropout, sizes.scores, problem.origin)
         weights = weights * take(kept) * dropout.keep_scale(options.dropout)
 
-    V = xp.where(visible.any(-2)[..., None], V, 0)
-    out = xp.where(visible.any(-1)[..., None], weights @ V, 0)  # (h, n_q, d_v)
+    out = weights @ xp.where(xp.isfinite(V), V, 0)  # (h, n_q, d_v)
+    out = xp.where(visible.any(-1)[..., None], out + _non_finite_part(V, masked), 0)
     return Steps(scores, scaled, masked, weights, out, lse)
 
 
@@ -87,6 +87,17 @@ def distances(problem: Problem) -> np.ndarray:
     """abs(position - key): (n_q, n_k)."""
     positions = np.arange(problem.sizes.n_q)[:, None] + problem.options.offset
     return abs(positions - np.arange(problem.sizes.n_k))
+
+
+def _non_finite_part(V: Array, logits: Array) -> Array:
+    """What the infinities and NaNs in V add to each query that sees them: (h, n_q, d_v)."""
+    xp = library(V)
+    sees = cast(logits != -np.inf, V.dtype)  # (h, n_q, n_k)
+    part = 0
+    for infinity in np.inf, -np.inf:  # a NaN counts as both, whose sum is NaN
+        count = sees @ cast((infinity == V) | xp.isnan(V), V.dtype)  # (h, n_q, d_v)
+        part = part + xp.where(count > 0, infinity, count)
+    return part
 
 
 def _visible(problem: Problem) -> Array:

@@ -88,7 +88,7 @@ class Captured(Struct):
 
 @struct
 class Closure(Struct):
-    """A user's function at one call. jit/expressions.py says how its routines are called."""
+    """A user's function at one call. expressions.py says how its routines are called."""
 
     value: int  # the address of a routine
     derivative: int  # and of the one that the backward or the jvp kernel needs

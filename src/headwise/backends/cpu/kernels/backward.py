@@ -15,7 +15,7 @@ from ..jit.bfloat16 import if_paired
 from ..jit.elementary import exp
 from ..jit.pointers import Rows, Scalars, at, full
 from ..jit.routines import inlined, routine, separate
-from ..jit.simd import fma, where
+from ..jit.simd import any_lane, fma, where
 from . import paired_backward, pairs
 from .dropout import write_dropout_mask
 from .functions import differentiate_score_mod
@@ -23,7 +23,16 @@ from .gemm import gemm, gemm_transposed
 from .jobs import is_cancelled, worker
 from .keys import key_run, prefetch_keys, read_keys
 from .mask import visible_keys
-from .operands import all_finite, fill, locate, round_up, transpose, write_row, zero_non_finite
+from .operands import (
+    all_finite,
+    fill,
+    locate,
+    read_rows,
+    round_up,
+    transpose,
+    write_row,
+    zero_non_finite,
+)
 from .scores import (
     EMPTY,
     FULL,
@@ -40,6 +49,7 @@ from .tiles import (
     Workspace,
     allocate_workspace,
     gather,
+    lane_offset,
     load_queries,
     padded,
     scatter,
@@ -50,6 +60,7 @@ ARGS = BackwardArgs
 
 # dO Vᵀ and delta nearly cancel, so they are summed in short chunks, which round less.
 _CHUNK, _SHORT_CHUNK = 32, 8
+_FINITE, _NOT_FINITE = range(2)  # a tile's stage: whether its panels of dO hold all of it
 
 _load_queries = if_paired(paired_backward.load_queries, load_queries)
 _read_keys = if_paired(pairs.read_head_pairs, read_keys)
@@ -141,6 +152,10 @@ def _load_tile(args: BackwardArgs, work: Workspace, tile: Tile) -> None:
         dq[i] = where(tile.q[i] - tile.q[i] == 0, tile.q[i], 0)
     _to_panels(q_panels, dq, params.d_k)
     _to_panels(d_out_panels, d_out, params.d_v)
+    tile.stage = _FINITE
+    if any_lane(total - total != 0):
+        tile.stage, panels = _NOT_FINITE, d_out_panels.scalars
+        zero_non_finite(panels, panels, _panels(params, params.d_v) * d_out.lanes * d_out.lanes)
     _pair_tile(tile, tile.q, q_panels, params.d_k)
     _pair_tile(tile, d_out, d_out_panels, params.d_v)
     fill(dq, params.d_k, 0.0)
@@ -200,6 +215,23 @@ def _add_floats_to_keys(
     for p in range(_panels(params, d)):
         out, panel, width = sums + p * padded(params.key_block), panels + p * lanes, d - p * lanes
         gemm(out, work.rescale, factors.scalars, lanes, n, tile.size, panel, width, work.prefetches)
+
+
+@separate
+def _add_non_finite_d_out(
+    args: BackwardArgs, work: Workspace, tile: Tile, dv: Rows, n: int
+) -> None:
+    """Add to dV what the panels left out, so that it reaches only the keys that a query weighs."""
+    params, x = args.params, args.d_out
+    base = locate(params, x, tile.entry, 0)
+    for lane in range(tile.size):
+        read_rows(work.staging, 0, x, base + lane_offset(tile, x, lane), 0, 1, params.d_v)
+        for p in range(_panels(params, params.d_v)):
+            row, sums = work.staging[p], dv + p * padded(params.key_block)
+            left_out = where(row - row == 0, 0, row)
+            for j in range(n):
+                if (work.scores + j).scalars[lane] != 0:
+                    sums[j] += left_out
 
 
 @inlined
@@ -271,6 +303,8 @@ def _run_block(args: BackwardArgs, work: Workspace, n_tiles: int, first: int, co
         _, _, dq, q_panels, d_out_panels = _tile_parts(params, tile)
         _score_gradients(args, work, tile, work.values.scalars + skip * value_pitch, key, n, kind)
         _add_to_keys(params, work, tile, dv + skip, work.scores, n, d_out_panels, d_v)
+        if tile.stage == _NOT_FINITE:
+            _add_non_finite_d_out(args, work, tile, dv + skip, n)
         if args.d_bias.address:
             scatter(
                 params, work, tile, args.d_bias, key * args.d_bias.column_step, d_scores, n, True

@@ -10,26 +10,30 @@ from typing import Any
 from ..abi import ForwardArgs, Params
 from ..isa import DECODE_KEY_BLOCK
 from ..jit.bfloat16 import if_paired
-from ..jit.pointers import at, on_stack
+from ..jit.pointers import at, full, on_stack
 from ..jit.routines import inlined, routine
+from ..jit.simd import fma, sum_lanes
 from .decode_products import multiply, multiply_copy, tile_parts, tile_rows
 from .forward import (
+    check_output,
+    finalize_tile,
     first_key_of,
     init_job,
     locate_job,
     output_of,
     save_stats,
+    separates_non_finite,
     softmax_and_dropout,
-    zero_hidden_values,
+    with_retries,
 )
 from .jobs import worker
 from .keys import LIST_SIZE, list_keys, locate_keys
 from .mask import visible_keys
+from .non_finite import add_non_finite_values, read_finite_values
 from .operands import fill, locate
 from .pairs import n_pairs, read_query_pairs
 from .prefetch import next_run
-from .scores import EMPTY, FULL, finish_scores, next_block, prepare_scores, scale_product
-from .softmax import finalize_softmax
+from .scores import EMPTY, finish_scores, next_block, prepare_scores, scale_product
 from .tiles import Tile, Workspace, allocate_workspace, padded, read_lanes, tile_at, write_lanes
 
 ARGS = ForwardArgs
@@ -133,34 +137,52 @@ def _multiply_block(
                     multiply(params, work, tile, values, shift, rows, key - tile.key, count)
 
 
+@routine
+def _add_values_apart(params: Params, work: Workspace, tile: Tile) -> None:
+    """P V, with the finite values and the others in turn."""
+    key, n, pitch = tile.key, tile.n_keys, padded(params.d_v)
+    read_finite_values(params, work, tile, params.v, key, n)
+    multiply_copy(params, work, tile, True, 0, n)
+    out, sums, _, _ = tile_parts(params, tile)  # the second is free between two products
+    fill(sums, params.d_v, 0.0)
+    add_non_finite_values(params, work, tile, params.v, key, n, work.additive, sums)
+    for lane in range(tile.size):
+        for i in range(params.d_v):
+            out.scalars[lane * pitch + i] += (sums + i).scalars[lane]
+
+
 @inlined
 def _weigh(params: Params, work: Workspace, tile: Tile) -> None:
-    """Turn the tile's products into weights. If the mask hides any, add the values at once."""
+    """Turn the tile's products into weights. If its values need care, add them at once."""
     key, n = tile.key, tile.n_keys
     _, _, work.rescale, work.scores = tile_parts(params, tile)
     kind = prepare_scores(params, work, tile, key, n)
-    if kind != EMPTY:
-        scale_product(params, work.scores, n)
-        finish_scores(params, work, tile, key, n, kind, at(work.scores, 0))
-        if kind != FULL:
-            zero_hidden_values(params, work, tile, key, n)
-        softmax_and_dropout(params, work, tile, key, n)
-        if kind != FULL:
-            multiply_copy(params, work, tile, True, 0, n)
-    if kind != FULL:
+    if kind == EMPTY:
+        tile.n_keys = 0
+        return
+    scale_product(params, work.scores, n)
+    finish_scores(params, work, tile, key, n, kind, at(work.scores, 0))
+    softmax_and_dropout(params, work, tile, key, n)
+    if separates_non_finite(work, kind):
+        _add_values_apart(params, work, tile)
         tile.n_keys = 0
 
 
 @inlined
 def _write_tile(args: ForwardArgs, work: Workspace, tile: Tile, split: int) -> None:
     params, pitch, out = args.params, padded(args.params.d_v), tile.extra.registers
-    finalize_softmax(params, work, tile, split == 0)
+    finalize_tile(params, work, tile, split)
+    work.temp[0] = 0
     for lane in range(tile.size):
         row, factor = at(out, out.scalars + lane * pitch), work.rescale.scalars[lane]
         if factor == 0:
             fill(row, pitch // row.lanes, 0.0)
+        zeros = full(row, 0)
         for i in range(pitch // row.lanes):
-            row[i] = row[i] * factor
+            row[i] = result = row[i] * factor
+            zeros = fma(result, 0, zeros)
+        work.temp.scalars[lane] = sum_lanes(zeros)
+    check_output(work, tile, work.temp[0])
     base = locate(params, output_of(args), tile.entry, 0) + split * args.split_step
     write_lanes(tile, output_of(args), base, tile.extra, pitch, params.d_v, False)
     save_stats(args, tile, split)
@@ -172,7 +194,7 @@ def _allocate(args: ForwardArgs) -> Any:
 
 
 @inlined
-def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
+def _attempt_job(args: ForwardArgs, work: Workspace, job: int) -> None:
     params = args.params
     split, n_tiles, start, stop = init_job(args, work, job)
     for index in range(n_tiles):
@@ -195,4 +217,5 @@ def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
         _write_tile(args, work, tile_at(work, index), split)
 
 
+_run_job = with_retries(_attempt_job)
 kernel = worker(_allocate, _run_job)

@@ -10,17 +10,18 @@ from math import exp as scalar_exp
 from math import inf
 from typing import Any
 
-from ..abi import JvpArgs, Params
+from ..abi import JvpArgs, Operand, Params
 from ..jit.elementary import exp
-from ..jit.pointers import Rows, at, full
+from ..jit.pointers import Rows, Scalars, at, full
 from ..jit.routines import inlined, routine, separate
-from ..jit.simd import any_lane, fma, where
+from ..jit.simd import fma, where
 from .dropout import write_dropout_mask
 from .functions import differentiate_score_mod
 from .gemm import gemm, gemm_transposed
 from .jobs import worker
 from .keys import read_keys
 from .mask import visible_keys
+from .non_finite import add_non_finite_values, read_finite_values
 from .operands import all_finite, fill
 from .scores import EMPTY, block_keys, init_block, next_block, score_tile
 from .softmax import safe_max
@@ -140,20 +141,18 @@ def _add_values(
     tile: Tile,
     sums: Rows,
     factors: Rows,
-    values: Rows,
+    x: Operand,
+    copy: Scalars,
+    key: int,
     n: int,
     finite: bool,
 ) -> None:
-    """sums += factors times values. A key with no weight adds nothing, even if it holds NaN."""
-    pitch, source = work.value_pitch, values.scalars
+    """sums += factors times rows of `x`, which are also in `copy`. A factor of 0 adds nothing."""
+    pitch, d_v = work.value_pitch, params.d_v
+    values = copy if finite else read_finite_values(params, work, tile, x, key, n)
+    gemm_transposed(sums, work.rescale, values, pitch, d_v, n, factors, tile.size, work.prefetches)
     if not finite:
-        source = work.cleaned.scalars
-        for j in range(n):
-            weighs = any_lane(work.scores[j] != 0)
-            for i in range(j * pitch, j * pitch + params.d_v):
-                source[i] = values.scalars[i] if weighs else 0
-    d_v = params.d_v
-    gemm_transposed(sums, work.rescale, source, pitch, d_v, n, factors, tile.size, work.prefetches)
+        add_non_finite_values(params, work, tile, x, key, n, factors, sums)
 
 
 @inlined
@@ -178,11 +177,11 @@ def _run_block(args: JvpArgs, work: Workspace, n_tiles: int, first: int, count: 
         _weigh(params, work, tile, key, n)
         skip = (key - first) * pitch
         _, _, sums, out = _tile_parts(params, tile)
-        values = at(dv, work.values.scalars + skip)
-        _add_values(params, work, tile, sums, d_scores, values, n, finite)
-        _add_values(params, work, tile, out, work.scores, values, n, finite)
+        values, d_values = work.values.scalars + skip, dv.scalars + skip
+        _add_values(params, work, tile, sums, d_scores, params.v, values, key, n, finite)
+        _add_values(params, work, tile, out, work.scores, params.v, values, key, n, finite)
         if args.dv.address:
-            _add_values(params, work, tile, sums, work.scores, at(dv, dv.scalars + skip), n, finite)
+            _add_values(params, work, tile, sums, work.scores, args.dv, d_values, key, n, finite)
 
 
 @inlined
@@ -204,7 +203,9 @@ def _run_job(args: JvpArgs, work: Workspace, job: int) -> None:
         start = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
     for index in range(n_tiles):
         tile = tile_at(work, index)
-        mean, _, sums, _ = _tile_parts(params, tile)
+        mean, _, sums, out = _tile_parts(params, tile)
+        for i in range(params.d_v):  # a factor that happens to be 0 must not hide a visible NaN
+            sums[i] = fma(out[i], 0, sums[i])
         scatter(params, work, tile, args.sums, 0, sums, params.d_v, False)
         scatter(params, work, tile, args.d_lse, 0, mean, 1, False)
 

@@ -100,7 +100,7 @@ def pair_rows(to: Rows, source: Rows, n: int) -> None:
 
 
 @routine
-def all_pairs_finite(source: Rows, pitch: int, n: int, d: int) -> bool:
+def _all_pairs_finite(source: Rows, pitch: int, n: int, d: int) -> bool:
     """Whether the `n` keys that `read_key_pairs` wrote hold no NaN and no infinity."""
     words = source.registers.int32
     carries = full(words, 0)
@@ -115,7 +115,7 @@ def all_pairs_finite(source: Rows, pitch: int, n: int, d: int) -> bool:
 @routine
 def zero_non_finite_pairs(rows: Rows, pitch: int, n: int, d: int) -> None:
     """In the `n` keys that `read_key_pairs` wrote."""
-    for j in range(0 if all_pairs_finite(rows, pitch, n, d) else n_pairs(n)):
+    for j in range(0 if _all_pairs_finite(rows, pitch, n, d) else n_pairs(n)):
         bits = as_bits(rows.scalars + j * pitch)
         for i in range(2 * d):
             if bits[i] & _EXPONENT == _EXPONENT:

@@ -4,26 +4,29 @@ from typing import Any
 
 from ..abi import ForwardArgs, Params
 from ..jit.bfloat16 import if_paired
-from ..jit.pointers import at
+from ..jit.pointers import at, full
 from ..jit.routines import inlined, routine
-from ..jit.simd import where
+from ..jit.simd import fma, where
 from . import paired_prefill, paired_scores, pairs
 from .forward import (
+    check_output,
+    finalize_tile,
     init_job,
     locate_job,
     output_of,
     save_stats,
+    separates_non_finite,
     softmax_and_dropout,
-    zero_hidden_values,
+    with_retries,
 )
 from .gemm import gemm_transposed
 from .jobs import worker
 from .keys import enqueue_keys, prefetch_keys, read_keys
 from .mask import visible_keys
-from .operands import all_finite, fill, locate
+from .non_finite import add_non_finite_values, read_finite_values
+from .operands import fill, locate
 from .prefetch import enqueue_rows
-from .scores import EMPTY, FULL, block_keys, next_block, score_tile
-from .softmax import finalize_softmax
+from .scores import EMPTY, block_keys, next_block, score_tile
 from .tiles import (
     Tile,
     Workspace,
@@ -43,7 +46,6 @@ _WAITING, _STARTED, _WRITTEN = range(3)
 _load_queries = if_paired(paired_scores.load_queries, load_queries)
 _read_keys = if_paired(pairs.read_head_pairs, read_keys)
 _read_values = if_paired(pairs.read_key_pairs, read_keys)
-_all_finite = if_paired(pairs.all_pairs_finite, all_finite)
 
 
 @inlined
@@ -99,14 +101,13 @@ def _add_floats(
     count: int,
     key: int,
     n: int,
-    finite: bool,
+    only_finite: bool,
 ) -> None:
     """The softmax and P V for keys [key, key + n), of the block [first, first + count)."""
     pitch, d_v = work.value_pitch, params.d_v
     values = work.values.scalars + (key - first) * pitch
-    if not finite:
-        zero_hidden_values(params, work, tile, key, n)
-        values = work.cleaned.scalars
+    if only_finite:
+        values = read_finite_values(params, work, tile, params.v, key, n)
     softmax_and_dropout(params, work, tile, key, n)
     gemm_transposed(
         tile.extra, work.rescale, values, pitch, d_v, n, work.scores, tile.size, work.prefetches
@@ -126,7 +127,6 @@ def _attend_block(
         params, tile_at(work, 0), work.keys, work.key_pitch, params.k, first, count, params.d_k
     )
     _read_values(params, tile_at(work, 0), work.values, pitch, params.v, first, count, d_v)
-    checked, finite = False, True
     for index in range(n_tiles):
         tile = tile_at(work, index)
         if not last:
@@ -142,9 +142,10 @@ def _attend_block(
         kind = score_tile(params, work, tile, first, key, n, at(tile.q, 0))
         if kind == EMPTY:
             continue
-        if kind != FULL and not checked:
-            checked, finite = True, _all_finite(work.values, pitch, count, d_v)
-        _add_values(params, work, tile, first, count, key, n, finite)
+        only_finite = separates_non_finite(work, kind)
+        _add_values(params, work, tile, first, count, key, n, only_finite)
+        if only_finite:
+            add_non_finite_values(params, work, tile, params.v, key, n, work.additive, tile.extra)
         if tile.stop <= end:
             _write_tile(args, work, tile, split)
 
@@ -153,16 +154,18 @@ def _attend_block(
 def _write_tile(args: ForwardArgs, work: Workspace, tile: Tile, split: int) -> None:
     params, out = args.params, tile.extra
     tile.stage = _WRITTEN
-    finalize_softmax(params, work, tile, split == 0)
-    factor = work.rescale[0]
+    finalize_tile(params, work, tile, split)
+    factor, zeros = work.rescale[0], full(out, 0)
     for i in range(params.d_v):
-        out[i] = where(factor == 0, 0, out[i] * factor)
+        out[i] = result = where(factor == 0, 0, out[i] * factor)
+        zeros = fma(result, 0, zeros)
+    check_output(work, tile, zeros)
     scatter(params, work, tile, output_of(args), split * args.split_step, out, params.d_v, False)
     save_stats(args, tile, split)
 
 
 @inlined
-def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
+def _attempt_job(args: ForwardArgs, work: Workspace, job: int) -> None:
     params = args.params
     split, n_tiles, start, stop = init_job(args, work, job)
     for index in range(n_tiles):
@@ -178,4 +181,5 @@ def _run_job(args: ForwardArgs, work: Workspace, job: int) -> None:
             _write_tile(args, work, tile_at(work, index), split)
 
 
+_run_job = with_retries(_attempt_job)
 kernel = worker(_allocate, _run_job)

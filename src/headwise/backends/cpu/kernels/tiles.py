@@ -37,6 +37,7 @@ class Tile(Struct):
     slopes: RowsField
     row_max: RowsField  # the largest score so far
     row_sum: RowsField  # the sum of exp(score - row_max) so far
+    sum_scale: RowsField  # see forward.with_retries
     bounds: RowsField  # int32, two rows a mask test; see mask.py
     ranges: RowsField  # a KeyRange for each mask test
     q: RowsField  # d_k rows: the scaled queries, transposed
@@ -78,6 +79,8 @@ class Workspace(Struct):
     extra: RowsField  # for the kernel's own use
     buffers: int  # for the routine of a user's function
     job: int  # in backward, whose gradients of captured tensors it adds to
+    attempt: int  # in forward; see forward.with_retries
+    needs_retry: int
     prefetches: PrefetchQueue
     stream: Stream
 
@@ -110,7 +113,7 @@ def allocate_workspace(params: Params, tile_rows: int, extra_rows: int) -> Any:
     key_pitch, value_pitch = _pitch(rows, params.d_k), _pitch(rows, params.d_v)
     pitch = max(key_pitch, value_pitch, _pitch(rows, params.key_block))
     head_bytes = round_up(_TILE_BYTES + params.n_tests * _RANGE_BYTES, CACHE_LINE)
-    lane_rows = 8 + round_up(2 * params.n_tests, 4) + padded(params.d_k) + tile_rows
+    lane_rows = round_up(9 + 2 * params.n_tests, 4) + padded(params.d_k) + tile_rows
     tile_bytes = round_up(head_bytes + lane_rows * rows.row_bytes, CACHE_LINE)
     n_tiles = max(params.job_heads, 1) * ((params.block_rows + rows.lanes - 1) // rows.lanes)
     n_rows = 5 * block + _SLACK + pitch + padded(extra_rows)
@@ -154,8 +157,8 @@ def allocate_workspace(params: Params, tile_rows: int, extra_rows: int) -> Any:
             first + 6,
             first + 7,
         )
-        tile.bounds = first + 8
-        tile.q = tile.bounds + round_up(2 * params.n_tests, 4)
+        tile.sum_scale, tile.bounds = first + 8, first + 9
+        tile.q = first + round_up(9 + 2 * params.n_tests, 4)
         tile.extra = tile.q + padded(params.d_k)
     return work
 
