@@ -25,15 +25,23 @@ def gather(
         raise ValueError("this survey has no layers to show; leave layers= out")
     calls = [layer._kept.entry(entry) for layer in layers]
     sequences: dict[Any, dict[str, Any]] = {}
+    spans: dict[Any, dict[str, np.ndarray]] = {}  # most layers share theirs
 
     def sequence(layer: Layer, side: str, real: np.ndarray) -> int:
         key = side, real[entry].tobytes(), sources.ids(layer.name, side, real.shape) is None
         if key not in sequences:
-            sequences[key] = {"side": side, **sources.describe(layer.name, side, real, entry)}
+            tokens = sources.describe(layer.name, side, real, entry)
+            sequences[key] = {"side": side, "measured": _measured(effects, side, tokens), **tokens}
         return list(sequences).index(key)
 
+    def span(call: Capture) -> int:
+        start, stop = _key_spans(call)
+        key = start.tobytes(), stop.tobytes()
+        spans.setdefault(key, {"start": start, "stop": stop})
+        return list(spans).index(key)
+
     described = []
-    for layer in layers:
+    for layer, call in zip(layers, calls, strict=True):
         query_side, key_side = sources.sides(layer.name, layer.kind)
         described.append(
             {
@@ -47,15 +55,17 @@ def gather(
                 "effects": plain_numbers(effects.values[layer.index]) if effects else None,
                 "queries": sequence(layer, query_side, layer._real_queries),
                 "keys": sequence(layer, key_side, layer._real_keys),
+                "spans": span(call),
             }
         )
     data = {
         "model": sources.model_name,
         "entry": entry,
         "batch": min(layer._kept.shape[0] for layer in layers),
-        "effect": effects.description if effects else None,
+        "effect": _describe(effects) if effects else None,
         "thresholds": scores.THRESHOLDS,
         "sequences": list(sequences.values()),
+        "spans": list(spans.values()),
         "layers": described,
     }
     room = size - len(explorer.render(data).encode())
@@ -100,6 +110,36 @@ def pair(layer: Layer, entry: int, query: int, key: int) -> np.ndarray:
     weights = to_numpy(call.weights([query]))[0, :, 0, key].astype(np.float32)
     seen = call.sees(np.array([query]), np.array([key]))[0, :, 0]
     return np.where((weights == 0) & ~seen, -1, weights)
+
+
+def _describe(effects: Effects) -> dict[str, Any]:
+    return {
+        "description": effects.description,
+        "subject": effects.subject,
+        "helpingSign": effects.helping_sign,
+        "baselines": effects.baselines,
+        "estimated": effects.estimated,
+    }
+
+
+def _measured(effects: Effects | None, side: str, tokens: dict[str, Any]) -> int | None:
+    """The one of these tokens at which the effects' metric is read, if any."""
+    if effects is None or effects.position is None or tokens["unit"] != "token":
+        return None
+    measured_side, position = effects.position
+    return position if side == measured_side else None
+
+
+def _key_spans(call: Capture) -> tuple[np.ndarray, np.ndarray]:
+    """For each query, a start and a stop outside which the mask hides every key."""
+    _, _, n_q, n_k = call.shape
+    terms = call.problem.terms
+    starts = [np.broadcast_to(to_numpy(term.start).ravel(), n_q) for term in terms]
+    stops = [np.broadcast_to(to_numpy(term.stop).ravel(), n_q) for term in terms]
+    dtype = np.min_scalar_type(n_k)
+    start = np.min(starts or [np.zeros(n_q)], axis=0)
+    stop = np.max(stops or [np.full(n_q, n_k)], axis=0)
+    return start.astype(dtype), stop.astype(dtype)
 
 
 def _dense(call: Capture, dtype: str) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from heads import tiny
 import headwise
 
 SMALL_PAGE = 200_000  # bytes, so that a few hundred tokens are already pooled
+PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
+BLUE, ORANGE = "rgb(22, 99, 171)", "rgb(194, 84, 0)"
 
 
 def surveyed(kind, text, **more):

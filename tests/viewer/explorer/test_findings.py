@@ -1,6 +1,5 @@
 """Comparing all heads in a saved explorer, and taking a finding out of it."""
 
-import copy
 import re
 
 import numpy as np
@@ -10,6 +9,7 @@ from heads import tiny
 from PIL import Image
 from playwright.sync_api import expect
 from viewer.explorer.pages import (
+    BLUE,
     SMALL_PAGE,
     canvas_texts,
     choose,
@@ -26,9 +26,6 @@ from viewer.explorer.pages import (
 )
 
 import headwise
-from headwise.heads.recording.layers import Effects
-
-BLUE, ORANGE = "rgb(22, 99, 171)", "rgb(194, 84, 0)"
 
 
 def test_a_pair_or_a_score_ranks_the_heads_and_the_chosen_head_stays(opened, short):
@@ -72,6 +69,11 @@ def test_a_pooled_page_gives_estimates_and_true_bounds_for_a_pair(opened, long):
         assert weights[name] < number if text[0] == "<" else abs(weights[name] - number) < 0.01
     expect(page.locator("#measure-note")).to_contain_text("only a bound")
 
+    go_to(page, "query", 3)
+    for later in False, True:  # both pairs are in the first pooled cell
+        go_to(page, "key", 5 if later else 3)
+        assert {text == "hidden" for text in ranking(page).values()} == {later}
+    go_to(page, "query", 400)
     page.click("[data-head='1.3']")
     cells, dense = saved_table(page, "#save-map"), long.layers[1].weights(3)[0]
     for cell in cells[::37]:
@@ -82,23 +84,6 @@ def test_a_pooled_page_gives_estimates_and_true_bounds_for_a_pair(opened, long):
     kept = saved_table(page, "#save-row")
     assert int(kept[0]["key"]) == key and len(kept) <= 16
     assert {line["precision"] for line in cells + kept} == {"to 0.01"}
-
-
-def test_effects_open_the_page_and_rank_by_size(opened, short):
-    found = copy.copy(short)
-    values = {0: np.array([0.1, np.nan, -0.0001, 0.3]), 1: np.array([0.02, -0.6, 0.0, 0.5])}
-    found._effects = Effects(values, "The change in '<b>one</b>'.")
-    page = opened(found._page())
-    expect(page.locator("#head-title")).to_have_text("Layer 1, head 1")
-    expect(page.locator("#measure-note")).to_have_text("The change in '<b>one</b>'.")
-    expect(page.locator("[data-head='1.1'] .caption")).to_have_css("background-color", ORANGE)
-    page.get_by_role("button", name="ranked").click()
-    shown = ranking(page)
-    assert list(shown) == ["1.1", "1.3", "0.3", "0.0", "1.0", "0.2", "1.2", "0.1"]
-    assert (shown["1.1"], shown["1.3"]) == ("\N{MINUS SIGN}0.600", "+0.500")
-    assert (shown["0.2"], shown["0.1"]) == ("0.000", "\N{EN DASH}")
-    written = canvas_texts(page, lambda: saved(page, "#save-ranking"))
-    assert set(shown.values()) <= set(written) and "<b>one</b>" in " ".join(written)
 
 
 def test_the_address_keeps_the_view(opened, short):
@@ -134,7 +119,7 @@ def test_a_head_is_saved_as_a_labelled_figure_and_as_numbers(opened):
 
     files = []
     written = canvas_texts(page, lambda: files.append(saved(page, "#save-figure")))
-    assert {"Layer 1, head 2", "keys →", "@", "11"} <= set(written)
+    assert {"Layer 1, head 2", "keys →", "@", "11", "Text: a=+-@7,\"↵'é"} <= set(written)
     assert "square-root" in " ".join(written) and "GPT2LMHeadModel" in " ".join(written)
     colours = np.asarray(Image.open(files[0]).convert("RGB"))
     assert (colours == (22, 99, 171)).all(-1).sum() > 90**2  # the first cell's weight is 1

@@ -10,6 +10,7 @@ from heads import tiny
 from PIL import Image
 from playwright.sync_api import expect
 from viewer.explorer.pages import (
+    PHONE,
     SMALL_PAGE,
     canvas_texts,
     cell_point,
@@ -19,6 +20,7 @@ from viewer.explorer.pages import (
     number_in,
     ranking,
     row_of,
+    saved,
     strongest,
     surveyed,
     text_of,
@@ -27,8 +29,6 @@ from viewer.explorer.pages import (
 )
 
 import headwise
-
-PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
 
 
 def near(weight, within=6e-4):
@@ -119,8 +119,8 @@ def test_an_encoder_decoder_names_its_parts_and_its_two_texts(opened):
     page = opened(found._page())
     layers = page.locator(".axis.layer").all_text_contents()
     assert [name.split()[0] for name in layers] == ["encoder", "decoder", "cross"]
-    choose(page, "2.1", 3)
     assert text_of(page, "#head-kind") == "cross-attention in decoder block 0"
+    choose(page, "2.1", 3)
     assert page.locator(".text").all_text_contents() == ["reply", "[CLS]a question[SEP]"]
     expect(page.locator("figcaption")).to_have_text([re.compile("^Target"), re.compile("^Source")])
     assert "predicts the next token, here “y” (4)" in text_of(page, "#row-note")
@@ -132,6 +132,44 @@ def test_an_encoder_decoder_names_its_parts_and_its_two_texts(opened):
     assert float(shown["2.1"].split()[-1]) == near(row_of(found, 2, 1, 3)[9])
     page.click("[data-head='1.0']")  # the same queries, but other keys
     assert [page.input_value(f"#{role}-position") for role in ("query", "key")] == ["3", ""]
+    page.click("[data-head='0.0']")
+    page.click("[data-head='2.1']")
+    for _ in range(5):  # more than the heads that have this pair
+        page.keyboard.press("]")
+    assert text_of(page, "#head-kind").startswith("cross") and ranking(page) == shown
+    written = "".join(canvas_texts(page, lambda: saved(page, "#save-figure")))
+    for part in "Source: [CLS]a question[SEP]", "Target: reply", "predicts the next token":
+        assert part in written
+
+
+def test_two_texts_do_not_cover_the_controls_on_a_phone(opened):
+    said = tiny.tokenizer()("reply", return_tensors="pt").input_ids
+    page = opened(surveyed("t5", tiny.prose(200), decoder_input_ids=said)._page(), **PHONE)
+    source, controls = (page.locator(part).last.bounding_box() for part in (".text", "#pair-line"))
+    assert source["y"] + source["height"] <= controls["y"]
+
+
+def test_every_narrow_token_takes_its_own_click_and_only_whole_keys_are_listed(opened):
+    page = opened(surveyed("gpt2", "il'é.,'|I")._page(), viewport={"width": 880, "height": 800})
+    for index in 2, 1, 0, 5, 6, 7, 8, 9, 8, 7, 6, 5, 3, 2:
+        box = token(page, index).bounding_box()
+        assert box["width"] >= 5
+        page.mouse.click(box["x"] + box["width"] * 0.4, box["y"] + box["height"] / 2)
+        assert page.input_value("#query-position") == str(index)
+    go_to(page, "query", 9)
+    line = page.locator("#row-line").bounding_box()
+    for box in (key.bounding_box() for key in page.locator("#strongest button").all()):
+        assert box["x"] + box["width"] <= line["x"] + line["width"]
+        assert box["y"] < line["y"] + 5 or box["y"] >= line["y"] + line["height"]
+
+
+def test_search_ignores_accents_and_escape_leaves_it(opened):
+    page = opened(surveyed("gpt2", "cafe, Café")._page())
+    page.fill("#search", "café")
+    expect(page.locator("#match-count")).to_have_text("2 found")
+    page.keyboard.press("Escape")
+    page.keyboard.press(",")
+    assert (page.input_value("#search"), page.input_value("#query-position")) == ("", "9")
 
 
 def test_the_strongest_patch_is_the_brightest_even_if_it_is_black(opened):
@@ -147,6 +185,13 @@ def test_the_strongest_patch_is_the_brightest_even_if_it_is_black(opened):
     assert brightness.argmax() == weights[head].argmax()
     token(page, 6).click()
     assert text_of(page, "#query-name") == "patch 1,1"
+    original = page.locator(".original")
+    side = original.bounding_box()["width"]
+    original.click(position={"x": 0.9 * side, "y": 0.6 * side})
+    assert text_of(page, "#query-name") == "patch 2,3"
+    colours = np.asarray(Image.open(saved(page, "#save-figure")).convert("RGB"))
+    frames = np.argwhere((colours[1500:] == (194, 84, 0)).all(-1))  # below the map
+    assert len(frames) > 1000 and np.ptp(frames[:, 0]) < 200 < np.ptp(frames[:, 1])
 
 
 def test_split_characters_read_as_text_and_arabic_keeps_the_numbers_in_order(opened):

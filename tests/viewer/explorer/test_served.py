@@ -19,6 +19,7 @@ from viewer.explorer.pages import (
     choose,
     go_to,
     map_of,
+    number_in,
     pair_of,
     ranking,
     row_of,
@@ -87,6 +88,38 @@ def test_the_served_page_gives_exact_rows_pairs_and_zooms(browser, address, long
         assert not seen.errors and all(url.startswith(address) for url in seen.requests)
 
 
+def test_a_click_on_a_pooled_cell_chooses_its_strongest_pair(browser, address, long):
+    with visit(browser, address) as seen:
+        page, weights = seen.page, long.layers[1].weights(3)[0]
+        page.click("[data-head='1.3']")
+        answered(page)
+        for near in (300, 100), (450, 31):
+            page.mouse.click(*cell_point(page, *near))
+            answered(page)
+            query, key = (int(page.input_value(f"#{x}-position")) for x in ("query", "key"))
+            assert (query, key) == pytest.approx(near, abs=3)
+            assert weights[query, key] == weights[query // 2 * 2 :, key // 2 * 2 :][:2, :2].max()
+            assert number_in(page, "#cell") == number_in(page, "#pair-weight")
+
+
+def test_trying_a_stopped_server_again_keeps_the_notice_and_the_zoom(browser, long):
+    with ExitStack() as stack:
+        with serving(long) as url:
+            page = stack.enter_context(visit(browser, url)).page
+            page.click("[data-head='1.2']")
+            for _ in range(6):
+                page.keyboard.press("+")
+            answered(page)
+            zoomed = view_of(page)
+        page.keyboard.press("]")
+        expect(page.locator("#failure")).to_contain_text("has stopped")
+        page.keyboard.press("[")  # all that this head needs has already come
+        with page.expect_event("requestfailed"):
+            page.click("#failure-action")
+        expect(page.locator("#failure")).to_be_visible()
+        assert view_of(page) == zoomed and zoomed[1] - zoomed[0] == 8
+
+
 def test_a_stopped_or_replaced_server_is_announced(browser, long, short):
     with ExitStack() as stack:
         with serving(long) as url:
@@ -104,7 +137,10 @@ def test_a_stopped_or_replaced_server_is_announced(browser, long, short):
             expect(notice).to_contain_text("Reload")
             row = row_of(long, 1, 3, 5)
             assert strongest(page) == (row.argmax(), pytest.approx(float(row.max()), abs=0.008))
-            assert "≈" in text_of(page, "#strongest") and text_of(page, "#map-kind") == "Pooled."
+            assert (
+                "≈" in text_of(page, "#strongest")
+                and text_of(page, "#map-kind") == "Pooled weights."
+            )
             notice.get_by_role("button", name="Reload").click()
             expect(page.locator(".text")).to_have_text("one two one two")
             answered(page)

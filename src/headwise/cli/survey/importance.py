@@ -55,4 +55,6 @@ def loss_changes(
         "The change in the loss, in nats a token, when a head's output is replaced by "
         f"{'its mean' if means else 'zeros'}; a positive one means that the head helps."
     )
-    return value, Effects({index: x.numpy() for index, x in changes.items()}, description)
+    values = {index: x.numpy() for index, x in changes.items()}
+    baselines = f"With every head, the loss is {value:.3f}."
+    return value, Effects(values, description, "prediction", baselines=baselines)

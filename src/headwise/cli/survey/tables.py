@@ -19,6 +19,8 @@ COLUMNS = {  # each score's heading and format
     "distance": ("dist", ".1f"),
 }
 EFFECTS = {"loss_change": "loss", "effect": "effect"}  # each field's heading
+_HELPING_SIGNS = {"loss_change": 1, "effect": -1}
+_HELPS, _HURTS = "color(33)", "color(166)"  # blue and orange, as in the explorer
 _HEADS_NAMED = 8
 _PASSAGE_CHARACTERS = 300
 
@@ -42,7 +44,7 @@ def _heads(heads: list[dict[str, Any]]) -> list[Text]:
         columns["kind"] = [head["kind"] for head in heads]
     for name, heading in EFFECTS.items():
         if name in heads[0]:
-            columns[heading] = [_number(head[name], "+.3f") for head in heads]
+            columns[heading] = [_effect(head[name], _HELPING_SIGNS[name]) for head in heads]
     for name, (heading, form) in COLUMNS.items():
         columns[heading] = [
             Text(_number(head[name], form), "bold cyan" if name in head["labels"] else "")
@@ -91,6 +93,11 @@ def _passages(passages: list[dict[str, Any]], width: int) -> list[Text]:
         wrapped = textwrap.wrap(printable(shown), max(width - 8, 20))
         lines += [summary, *(Text(" " * 8 + part) for part in wrapped)]
     return lines
+
+
+def _effect(value: float | None, helping_sign: int) -> Text:
+    benefit = helping_sign * round(value or 0, 3)
+    return Text(_number(value, "+.3f"), _HELPS if benefit > 0 else _HURTS if benefit < 0 else "")
 
 
 def _number(value: float | None, form: str) -> str:

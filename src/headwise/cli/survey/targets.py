@@ -13,6 +13,7 @@ from headwise.heads.recording.layers import Effects
 from headwise.viewer.text import plain_numbers
 
 _LABELS_NAMED = 8
+_CONTRAST_TOKENS_QUOTED = 40
 
 
 class Choice(NamedTuple):
@@ -37,7 +38,7 @@ class Target:
         contrast: prompts.Prompt | None,
         words: Sequence[str],
     ) -> None:
-        self._model = model
+        self._model, self._tokenizer = model, tokenizer
         self._inputs, self._position = _up_to_target(model, tokenizer, prompt)
         self._source = None if contrast is None else self._matched(contrast, tokenizer)
         with evaluating(model):
@@ -73,7 +74,7 @@ class Target:
         description = (
             f"The {'exact' if method == 'patch' else 'first-order'} change in {metric} when a "
             f"head's output is replaced by {replacement}; a negative one means that the head "
-            f"favours {first!r}."
+            f"helps {first!r}."
         )
         record = {
             "target": first,
@@ -83,7 +84,33 @@ class Target:
             "on_contrast": None if on_contrast is None else plain_numbers(on_contrast),
             "description": description,
         }
-        return record, Effects({index: x.numpy() for index, x in effects.items()}, description)
+        return record, Effects(
+            {index: x.numpy() for index, x in effects.items()},
+            description,
+            subject=f"“{first.strip() or first}”",
+            helping_sign=-1,
+            baselines=self._baselines(value, on_contrast),
+            estimated=method != "patch",
+            position=self._measured_token(),
+        )
+
+    def _baselines(self, value: float, on_contrast: float | None) -> str:
+        words = f"The metric is {value:.3f} on this input"
+        if self._source is None:
+            return f"{words}."
+        words += f", and {on_contrast:.3f} on the contrast"
+        if "input_ids" not in self._source:
+            return f"{words}."
+        ids = self._source["input_ids"][0]
+        text = self._tokenizer.decode(ids[:_CONTRAST_TOKENS_QUOTED])
+        return f"{words}, “{text}{'…' if len(ids) > _CONTRAST_TOKENS_QUOTED else ''}”."
+
+    def _measured_token(self) -> tuple[str, int] | None:
+        if self._position is None:
+            return None
+        in_decoder = self._model.config.is_encoder_decoder
+        ids = self._inputs["decoder_input_ids" if in_decoder else "input_ids"]
+        return "decoder" if in_decoder else "input", self._position % ids.shape[1]
 
     def _logits(self, output: Any) -> Tensor:
         logits = getattr(output, "logits", None)

@@ -145,3 +145,8 @@ class Effects(NamedTuple):
 
     values: dict[int, np.ndarray]  # (heads,) by layer index, over all of a module's calls together
     description: str  # one sentence: what was measured, and what the sign means
+    subject: str | None = None  # what a head helps or hurts, if that is known
+    helping_sign: int = 1  # of the effect of a head that helps it
+    baselines: str = ""  # a sentence with the metric's values before any head is changed
+    estimated: bool = False
+    position: tuple[str, int] | None = None  # the side and the token where the metric is read

@@ -19,7 +19,7 @@ class EmbeddingWatcher:
     def __init__(self, model: Any, attention: Any) -> None:
         self._model, self._attention = model, attention
         self._parts: dict[str, np.ndarray] = {}
-        self._value = np.empty(0)  # their sum, after the norms so far
+        self._value: np.ndarray = np.empty(0)  # their sum, after the norms so far
         self._normed = self._reached = False
 
     @contextmanager

@@ -11,8 +11,8 @@ FILE_SIZE = 24_000_000
 NOTEBOOK_SIZE = 8_500_000
 
 _SCRIPTS = (
-    *("redraw", "data", "labels", "weights", "server", "shown", "measures"),  # the numbers
-    *("view", "state", "address"),  # what the user has chosen
+    *("redraw", "data", "labels", "weights", "server", "shown", "effects", "measures"),  # numbers
+    *("view", "pooled", "state", "address"),  # what the user has chosen
     *("navigation", "overview", "head", "plot", "map", "picture", "tokens", "search", "reading"),
     *("csv", "figures"),  # what can be saved
     "main",

@@ -24,6 +24,7 @@ const heads = data.layers.flatMap((layer, place) => {
   layer.place = place;
   layer.queries = data.sequences[layer.queries];
   layer.keys = data.sequences[layer.keys];
+  layer.spans = data.spans[layer.spans];
   layer.whole = { q0: 0, q1: layer.queries.labels.length, k0: 0, k1: layer.keys.labels.length };
   return layer.labels.map((labels, number) => ({
     layer,
@@ -37,7 +38,6 @@ const heads = data.layers.flatMap((layer, place) => {
   }));
 });
 const mostHeads = Math.max(...data.layers.map((layer) => layer.heads));
-const largestEffect = heads.reduce((most, { effect }) => Math.max(most, Math.abs(effect)), 0);
 
 /** Whether a query and a key of one layer are the same tokens in the other. */
 function sameTokens(layer, other) {

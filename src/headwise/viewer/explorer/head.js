@@ -16,9 +16,15 @@ function scoreLine(head, name) {
 
 function effectLine({ effect }) {
   if (data.effect === null) return [];
+  const colour = effect * data.effect.helpingSign > 0 ? "positive" : "negative";
+  const meaning = element("b", { style: `color: var(--${colour})` }, effectMeaning(effect));
   return [
-    element("dt", { title: data.effect }, "effect"),
-    element("dd", { class: "wide" }, formatEffect(effect)),
+    element(
+      "dt",
+      { title: describeEffects() },
+      data.effect.estimated ? "estimated effect" : "effect",
+    ),
+    element("dd", { id: "effect", class: "wide" }, meaning, " ", formatEffect(effect)),
   ];
 }
 

@@ -106,11 +106,3 @@ function formatWeight({ value, precision }) {
 function formatScore(value) {
   return value === null ? NO_NUMBER : value.toFixed(value < 10 ? 2 : value < 100 ? 1 : 0);
 }
-
-/** With a sign, and with three digits of the largest effect. */
-function formatEffect(value) {
-  if (value === null) return NO_NUMBER;
-  const digits = clamp(2 - Math.floor(Math.log10(largestEffect || 1)), 0, 8);
-  const size = Math.abs(value).toFixed(digits);
-  return `${Number(size) ? (value < 0 ? "−" : "+") : ""}${size}`;
-}

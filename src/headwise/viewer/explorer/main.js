@@ -19,6 +19,7 @@ function shownNumbers(state) {
 
 function draw(state) {
   server.wanted = [];
+  if (state.seeking) askRegion(state.head, state.seeking);
   const shown = shownNumbers(state);
   const waiting = isLive(state) && server.wanted.length > 0;
   document.body.dataset.text = state.text;
@@ -72,7 +73,7 @@ const SAVES = {
   "save-figure": (shown) => [`head-${state.head.title}.png`, headFigure(state, shown)],
   "save-map": ({ map }) => [`head-${state.head.title}.csv`, mapCsv(state, map)],
   "save-row": ({ row }) => [`head-${state.head.title}-query-${state.query}.csv`, rowCsv(row)],
-  "save-ranking": ({ ranking }) => [`heads-by-${state.measure}.png`, rankingFigure(ranking)],
+  "save-ranking": ({ ranking }) => [`heads-by-${state.measure}.png`, rankingFigure(state, ranking)],
 };
 
 const SHORTCUTS = {
@@ -89,6 +90,12 @@ const SHORTCUTS = {
   "-": () => zoom(0.5),
   0: showWholeMap,
 };
+
+/** Gives the keyboard back to the text, and so to the shortcuts. */
+function leaveField(field) {
+  if (field === byId("search")) update({ search: "", match: null });
+  panelsOf(state.head.layer)[0].box.focus({ preventScroll: true });
+}
 
 function describeSurvey() {
   const size = ({ labels, unit, image, side }) => {
@@ -113,6 +120,7 @@ for (const [id, make] of Object.entries(SAVES)) {
 }
 document.addEventListener("keydown", (event) => {
   const typing = event.target.matches("input:not([type=radio])");
+  if (typing && event.key === "Escape" && !event.isComposing) return leaveField(event.target);
   const browserShortcut = event.metaKey || (event.ctrlKey && !event.altKey);
   if (typing || browserShortcut || !(event.key in SHORTCUTS)) return;
   event.preventDefault();
@@ -120,7 +128,7 @@ document.addEventListener("keydown", (event) => {
 });
 byId("failure-action").addEventListener("click", () => {
   if (state.failure === "replaced") location.reload();
-  else update({ failure: null });
+  else server.retry();
 });
 byId("theme").addEventListener("click", () => theme.toggle());
 document.addEventListener("themechange", () =>

@@ -78,7 +78,7 @@ function drawMap(state, { map }) {
   );
 
   const [kind, sentence] = describeMap(map, pooling);
-  byId("map-note").classList.toggle("inexact", kind !== "Exact.");
+  byId("map-note").classList.toggle("inexact", map.pooled || map.precision === "coarse");
   setText("map-kind", kind);
   setText("map-about", `${sentence} ${mapAdvice(state, map)}`);
   const cellShown = key !== null && inView(view, "query", query) && inView(view, "key", key);
@@ -107,6 +107,7 @@ function releaseOnMap(from, to) {
     return { view: { q0, q1, k0, k1 } };
   }
   const { x, y } = onCanvas(from);
+  if (map.pooled && x >= MARGIN && y >= MARGIN) return choosePooledCell(state, map, start);
   return {
     ...(y >= MARGIN ? { query: start.query } : {}),
     ...(x >= MARGIN ? { key: start.key } : {}),

@@ -9,23 +9,24 @@ function measureApplies(name) {
 /**
  * The heads in order, each with its number as `text` and as a `share` of the largest, from -1 to 1.
  * `read(head)` gives {value, text}, where a value of null is unknown and ranks last.
+ * Values of the sign `blue` get a positive share. `ends` name the scale's least and most.
  */
-function rankHeads(about, read, format) {
+function rankHeads(about, read, format, blue = 1) {
   const numbers = heads.map((head) => ({ head, ...read(head) }));
   const size = ({ value }) => (value === null ? -1 : Math.abs(value));
   const peak = largest(numbers.map(size));
   const entries = numbers
     .sort((a, b) => size(b) - size(a) || (a.text === NO_NUMBER) - (b.text === NO_NUMBER))
-    .map(({ head, value, text }) => [
+    .map(({ head, ...number }) => [
       head,
-      { text, share: value === null ? null : value / (peak || 1) },
+      { ...number, share: number.value === null ? null : (blue * number.value) / (peak || 1) },
     ]);
-  const signed = numbers.some(({ value }) => value < 0);
+  const signed = numbers.some(({ value }) => blue * value < 0);
   return {
     about,
     entries: new Map(entries),
     signed,
-    ends: [signed ? format(-peak) : "0", format(peak)],
+    ends: [signed ? format(-blue * peak) : "0", format(blue * peak)],
   };
 }
 
@@ -41,9 +42,10 @@ const rankByScore = memo((name) => {
 
 const rankByEffect = memo(() =>
   rankHeads(
-    visible(data.effect),
-    ({ effect }) => ({ value: effect, text: formatEffect(effect) }),
-    formatEffect,
+    describeEffects(),
+    ({ effect }) => ({ value: effect, text: formatEffect(effect), meaning: effectMeaning(effect) }),
+    (value) => `${formatEffect(value)} ${effectMeaning(value)}`.trim(),
+    data.effect.helpingSign,
   ),
 );
 

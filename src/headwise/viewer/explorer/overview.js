@@ -41,8 +41,10 @@ function headOrder(state) {
   return ranking ? [...ranking.entries.keys()] : heads;
 }
 
+/** While a key is chosen, it passes over the heads that do not have that pair. */
 function stepHead(steps) {
-  const order = headOrder(state);
+  const hasPair = ({ layer }) => state.key === null || sameTokens(layer, state.head.layer);
+  const order = headOrder(state).filter(hasPair);
   update({ head: order[clamp(order.indexOf(state.head) + steps, 0, order.length - 1)] });
 }
 
@@ -66,23 +68,36 @@ function shortNumber(text) {
   return text === "hidden" ? "" : text.replace(/[\s+]/g, "").replace(/\b0\./, ".");
 }
 
+/** In at most four characters, for the smallest tiles. */
+function shortestNumber(text, value) {
+  const short = shortNumber(text);
+  if (short.length <= 4 || value === null) return short.length <= 4 ? short : "";
+  const size = Math.abs(value);
+  const rounded = size.toFixed(size < 0.995 ? 2 : size < 9.95 ? 1 : 0);
+  return Number(rounded) ? shortNumber(`${value < 0 ? "−" : ""}${rounded}`) : "0";
+}
+
 const paintThumbnails = memo((_theme) => {
   for (const [head, tile] of tiles) paint(tile.firstChild, savedMap(head), THUMBNAIL_CELLS);
 });
 
 const captionTiles = memo((ranking, ranked, _theme) => {
   for (const [head, tile] of tiles) {
-    const { text = "", share = null } = ranking?.entries.get(head) ?? {};
+    const { text = "", share = null, value = null, meaning } = ranking?.entries.get(head) ?? {};
     const caption = tile.lastChild;
-    const name = [`Head ${head.title}`, partName(head.layer), ...head.labels.map(scoreName), text];
-    tile.title = tile.ariaLabel = name.filter(Boolean).join(", ");
+    const name = [`Head ${head.title}`, partName(head.layer), ...head.labels.map(scoreName)];
+    tile.title = tile.ariaLabel = [...name, text, meaning].filter(Boolean).join(", ");
     const colour = share === null ? null : diverging(share);
     caption.style.background = colour ? cssColour(colour) : "";
     caption.style.color = colour ? inkOn(colour) : "";
     caption.replaceChildren(
       element("b", {}, head.title),
-      element("span", {}, ranked ? text : shortNumber(text)),
-      element("i", {}, partName(head.layer)),
+      element(
+        "span",
+        { "data-shortest": shortestNumber(text, value) },
+        ranked ? text : shortNumber(text),
+      ),
+      element("i", {}, [partName(head.layer), meaning?.split(" ")[0]].filter(Boolean).join(" · ")),
     );
   }
 });

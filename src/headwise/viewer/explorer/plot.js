@@ -182,12 +182,15 @@ function scaleMarks(peak, precision) {
 function describeMap({ pooled, precision, queries, keys }, pooling) {
   const rounding = { exact: "", fine: ", to 0.0001", coarse: ", to about 0.01" }[precision];
   if (!pooled) {
-    return [precision === "coarse" ? "Rounded." : "Exact.", `Each cell is one weight${rounding}.`];
+    return [
+      precision === "coarse" ? "Rounded weights." : "Exact weights.",
+      `Each cell is one weight${rounding}.`,
+    ];
   }
   const weights = `up to ${queries.mostInCell} × ${keys.mostInCell} weights`;
   const holds =
     pooling === "max"
       ? `the largest of ${weights}`
       : `the sum of ${weights}, divided by its queries`;
-  return ["Pooled.", `Each cell is ${holds}${rounding}.`];
+  return ["Pooled weights.", `Each cell is ${holds}${rounding}.`];
 }

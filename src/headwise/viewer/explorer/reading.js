@@ -130,7 +130,9 @@ function drawReading(state, { row, matches }) {
   byId("enlarge").ariaPressed = state.text === "large";
   setText(
     "row-note",
-    [shadingNote(state, row), nextTokenNote(state), keysNote(layer)].filter(Boolean).join(" "),
+    [measuredNote(layer), shadingNote(state, row), nextTokenNote(state), keysNote(layer)]
+      .filter(Boolean)
+      .join(" "),
   );
   for (const panel of panels) panel.draw(state, row, matches);
 }

@@ -1,12 +1,18 @@
 // Finding text among the tokens, whatever their boundaries.
 
-/** Each place where `search` occurs, as its {first, last} token. Case and spacing do not count. */
-function findTokens({ labels }, search) {
-  const words = search
+/** As an uncased model's tokenizer spells it. */
+function withoutAccents(text) {
+  return text.normalize("NFD").replace(/\p{Mn}/gu, "");
+}
+
+/** Each place of `search`, as its {first, last} token. Case, accents and spacing do not count. */
+function findTokens(sequence, search) {
+  const words = withoutAccents(search)
     .trim()
     .split(/\s+/)
     .map((word) => word.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"));
   if (!words[0]) return [];
+  const labels = sequence.labels.map(withoutAccents);
   const owners = labels.flatMap((label, index) => Array(label.length).fill(index)); // of each letter
   const found = [];
   for (const match of labels.join("").matchAll(new RegExp(words.join("\\s*"), "giu"))) {

@@ -34,6 +34,12 @@ const server = {
     update({ failure });
   },
 
+  /** The failure stands until the server answers, even if every reply that is needed is kept. */
+  retry() {
+    this.wanted = [{ url: "weights?layer=0&head=0&q0=0&q1=1&k0=0&k1=1", work: 0 }];
+    this.askNext();
+  },
+
   async ask(url, work) {
     const signal = AbortSignal.timeout(
       Math.round(1000 * (TIMEOUT_SECONDS + work / SLOWEST_WEIGHTS_PER_SECOND)),

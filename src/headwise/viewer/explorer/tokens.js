@@ -2,6 +2,7 @@
 
 const SHADES = 48;
 const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/;
+const NARROW = /^ ?[\p{P}|`´ijlI]$/u; // too thin to hit, unless it is given room
 
 class TokenPanel {
   static made = 0;
@@ -42,6 +43,8 @@ class TokenPanel {
     else token.textContent = visible(label).replaceAll("↵", "↵\n");
     if (this.sequence.padding.values[index]) token.classList.add("padding");
     if (this.sequence.labels[index + 1] === "") token.classList.add("split");
+    if (index === this.sequence.measured) token.classList.add("measured");
+    if (NARROW.test(label)) token.classList.add("narrow");
     return token;
   }
 
@@ -81,7 +84,17 @@ class TokenPanel {
   }
 
   /** The token under the pointer, or null. The pieces of a character lie side by side. */
-  indexAt({ target, clientX }) {
+  indexAt({ target, clientX, clientY }) {
+    if (target.matches(".original canvas")) {
+      const { rows, columns, first } = this.sequence.image;
+      const { left, top, width, height } = target.getBoundingClientRect();
+      const patch = (share, patches) => clamp(Math.floor(share * patches), 0, patches - 1);
+      return (
+        first +
+        patch((clientY - top) / height, rows) * columns +
+        patch((clientX - left) / width, columns)
+      );
+    }
     if (!target.dataset.index) return null;
     const { first, pieces } = piecesOf(this.sequence, Number(target.dataset.index));
     const { left, right, width } = target.getBoundingClientRect();

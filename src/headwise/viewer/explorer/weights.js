@@ -107,6 +107,12 @@ function strongestSaved({ layer: { top, whole }, number }, query) {
   return kept;
 }
 
+/** A pooled cell may hold both hidden pairs and visible ones, so it cannot say which are which. */
+function isHidden({ spans, queries, keys }, query, key) {
+  if (queries.padding.values[query] || keys.padding.values[key]) return true;
+  return key < spans.start.values[query] || key >= spans.stop.values[query];
+}
+
 /** One weight as {value, precision}. */
 function savedWeight(head, query, key) {
   const { layer, number } = head;
@@ -117,6 +123,7 @@ function savedWeight(head, query, key) {
   if (!isPooled(layer) || !(value >= 0)) return { value, precision: savedPrecision(layer) };
   const kept = strongestSaved(head, query);
   if (kept.has(key)) return { value: kept.get(key), precision: "coarse" };
+  if (isHidden(layer, query, key)) return { value: HIDDEN, precision: "coarse" };
   const most = Math.min(value, ...kept.values()) + 0.005; // both were rounded
   return { value: Math.ceil(100 * most) / 100, precision: "bound" };
 }
@@ -155,7 +162,7 @@ function savedRow(head, query) {
     );
   }
   const kept = strongestSaved(head, query);
-  const values = new Float32Array(k1);
+  const values = new Float32Array(k1).map((_, key) => (isHidden(layer, query, key) ? HIDDEN : 0));
   for (const [key, weight] of kept) values[key] = weight;
   return new WeightRow(head, query, values, "coarse", [...kept.keys()]);
 }
