@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from headwise.backends.triton import device
+from headwise.backends.triton import device, first_use
 
 # The most shared memory that one block may ask for, in bytes.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -61,4 +61,5 @@ def pretend(monkeypatch, capability):
     monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     monkeypatch.setattr(device, "chip_of", lambda _: device.Chip(capability, 108))
+    monkeypatch.setattr(first_use, "_is_capturing", lambda q: True)  # there is no result to check
     return launches

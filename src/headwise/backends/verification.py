@@ -34,34 +34,56 @@ class Gradients(NamedTuple):
     d_bias: np.ndarray  # of the scores' shape
 
 
-def gradients(
-    problem: Problem, lse: np.ndarray, d_out: np.ndarray, delta: np.ndarray, bound: bool = False
-) -> Gradients:
-    """The part of the gradients that this block of scores gives, in float64, for NumPy inputs.
+class ScoreTerms(NamedTuple):
+    """The backward pass at each score, (..., heads, n_q, n_k)."""
 
-    `lse` and `delta` are those of whole rows. With `bound`, every term counts by its magnitude,
-    which is what rounding errors are proportional to.
+    weights: np.ndarray
+    kept: np.ndarray | float  # what dropout multiplies the weights by
+    d_logits: np.ndarray
+    slope: np.ndarray | float  # of a logit, by the product of its query and key
+
+
+def gradients(problem: Problem, lse: np.ndarray, d_out: np.ndarray, delta: np.ndarray) -> Gradients:
+    """What this block of scores adds to each, for float64 NumPy inputs.
+
+    `lse` and `delta` are those of whole rows.
     """
-    sizes, options, steps = problem.sizes, problem.options, reference.attention(problem)
-    q, k, v, d_out = (x.astype(np.float64) for x in (problem.q, problem.k, problem.v, d_out))
-    if bound:
-        q, k, v, d_out, delta = abs(q), abs(k), abs(v), abs(d_out), -abs(delta)
-    k, v = (x.repeat(sizes.group, -3) for x in (k, v))
+    terms = score_terms(problem, lse, d_out, delta)
+    return contract(problem, d_out, terms.weights * terms.kept, terms.d_logits, terms.slope)
 
+
+def score_terms(
+    problem: Problem, lse: np.ndarray, d_out: np.ndarray, delta: np.ndarray
+) -> ScoreTerms:
+    sizes, options, steps = problem.sizes, problem.options, reference.attention(problem)
     weights = np.where(steps.masked == -np.inf, 0, np.exp(steps.masked - lse[..., None]))
-    kept = np.float64(1)
+    kept: np.ndarray | float = 1.0
     if rate := options.dropout:
         pattern = dropout.kept(options.seed, rate, sizes.scores, problem.origin)
         kept = dropout.keep_scale(rate) * pattern
-    d_bias = weights * (kept * (d_out @ v.swapaxes(-1, -2)) - delta[..., None])
-    d_scores = d_bias * options.scale
-    if bound:
-        d_scores = abs(d_scores)
-    elif options.softcap:
-        d_scores *= 1 - np.tanh(steps.scaled / options.softcap) ** 2
+    d_weights = kept * (d_out @ problem.v.repeat(sizes.group, -3).swapaxes(-1, -2))
+    slope = options.scale
+    if options.softcap:
+        slope = slope * (1 - np.tanh(steps.scaled / options.softcap) ** 2)
+    return ScoreTerms(weights, kept, weights * (d_weights - delta[..., None]), slope)
+
+
+def contract(
+    problem: Problem,
+    d_out: np.ndarray,
+    weights: np.ndarray,
+    d_logits: np.ndarray,
+    slope: np.ndarray | float,
+) -> Gradients:
+    """From the scores to the inputs. `weights` are those after dropout."""
+    sizes, d_scores = problem.sizes, d_logits * slope
 
     def sum_groups(x: np.ndarray) -> np.ndarray:
         return x.reshape(*x.shape[:-3], sizes.kv_heads, sizes.group, *x.shape[-2:]).sum(-3)
 
-    dk, dv = d_scores.swapaxes(-1, -2) @ q, (weights * kept).swapaxes(-1, -2) @ d_out
-    return Gradients(d_scores @ k, sum_groups(dk), sum_groups(dv), d_bias)
+    return Gradients(
+        dq=d_scores @ problem.k.repeat(sizes.group, -3),
+        dk=sum_groups(d_scores.swapaxes(-1, -2) @ problem.q),
+        dv=sum_groups(weights.swapaxes(-1, -2) @ d_out),
+        d_bias=d_logits,
+    )

@@ -12,7 +12,7 @@ with needs_extra("serve", "fastapi", "uvicorn"):
     import uvicorn
     from fastapi import FastAPI, HTTPException, Query, Request
     from fastapi.middleware.trustedhost import TrustedHostMiddleware
-    from fastapi.responses import HTMLResponse, Response
+    from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 
 from headwise.heads import explorer_data
 from headwise.heads.recording.layers import Layer
@@ -21,17 +21,31 @@ from headwise.viewer.page import to_json
 
 HOST = "127.0.0.1"
 
+_PRIVATE = {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"}
+_FORBIDDEN = (
+    "Open the whole address that `headwise survey --serve` printed. "
+    "It holds a token, which changes each time the server starts.\n"
+)
 
-def create_app(survey: Survey) -> Any:
+
+def create_app(survey: Survey, token: str) -> Any:
+    """Every route begins with `/token`, which keeps out this machine's other users.
+
+    A cookie would not: a browser sends it to every port of a host, and so to their servers too.
+    """
     run = secrets.token_hex(8)  # a page that another run sent must not show this run's weights
     page, layers = survey._page(live=run), list(survey.layers)
     one_at_a_time = threading.Lock()  # each request already uses every core
     app = FastAPI(openapi_url=None)  # its documentation pages would load scripts from elsewhere
 
     @app.middleware("http")
-    async def name_the_run(request: Request, respond: Any) -> Any:
-        response = await respond(request)
-        response.headers.update({"Headwise-Run": run, "Cache-Control": "no-store"})
+    async def admit(request: Request, respond: Any) -> Any:
+        given = request.scope["path"].removeprefix("/").partition("/")[0]
+        if secrets.compare_digest(given.encode(errors="replace"), token.encode()):
+            response = await respond(request)
+        else:
+            response = PlainTextResponse(_FORBIDDEN, 403)
+        response.headers.update({"Headwise-Run": run, **_PRIVATE})
         return response
 
     # A site can point its own name at this address; its Host header gives it away.
@@ -49,17 +63,17 @@ def create_app(survey: Survey) -> Any:
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
 
-    @app.get("/")
+    @app.get(f"/{token}/")
     def explorer() -> Response:
         return HTMLResponse(page.encode(errors="backslashreplace"))
 
-    @app.get("/weights")
+    @app.get(f"/{token}/weights")
     def weights(layer: int, head: int, q0: int, q1: int, k0: int, k1: int) -> Response:
         """`layer` counts the page's layers. The ranges are half-open."""
         queries, keys = range(q0, q1), range(k0, k1)
         return reply(lambda: explorer_data.zoom(layer_at(layer), head, 0, queries, keys))
 
-    @app.get("/pair")
+    @app.get(f"/{token}/pair")
     def pair(query: int, key: int, layer: Annotated[list[int] | None, Query()] = None) -> Response:
         """For each `layer` that is given, every head's weight from `query` to `key`."""
         if not layer:  # FastAPI 0.110 fails to report a required list that is missing
@@ -80,6 +94,7 @@ def listen(port: int) -> socket.socket:
 
 def serve(survey: Survey, listener: socket.socket, announce: Callable[[str], None]) -> None:
     """Serve until interrupted. `announce` is called with the address."""
-    server = uvicorn.Server(uvicorn.Config(create_app(survey), log_level="warning"))
-    announce(f"http://{HOST}:{listener.getsockname()[1]}/")
+    token = secrets.token_hex(16)
+    server = uvicorn.Server(uvicorn.Config(create_app(survey, token), log_level="warning"))
+    announce(f"http://{HOST}:{listener.getsockname()[1]}/{token}/")
     server.run(sockets=[listener])

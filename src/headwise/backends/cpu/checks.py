@@ -178,8 +178,8 @@ def _backward(dtype: str) -> Iterator[Comparison]:
         d_out = _normal(arrays.dtype_name(call.q), *exact.out.shape, seed=6)
         saved = _saved(exact.out, call), _stats(exact, call)
         results = cpu.backward(call, *saved, d_out, None, with_bias=with_bias)
-        delta = (exact.out * arrays.to_numpy(d_out)).sum(-1)
-        wanted = verification.gradients(wide, exact.lse, arrays.to_numpy(d_out), delta)
+        d_out = arrays.to_numpy(d_out).astype(np.float64)
+        wanted = verification.gradients(wide, exact.lse, d_out, (exact.out * d_out).sum(-1))
         for name, got in zip(wanted._fields, results, strict=False):
             if got is not None:
                 yield Comparison(name, got, getattr(wanted, name), dtype)

@@ -9,6 +9,8 @@ backward_pass.py   the gradients
 summaries.py       weights and their statistics
 tiles.py           tile sizes
 device.py          what is refused, and how a kernel is launched
+first_use.py       which variants have been checked
+checks.py          a few rows of a result against the reference
 """
 
 from headwise.core.errors import needs_extra

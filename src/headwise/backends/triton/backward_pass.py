@@ -14,7 +14,7 @@ import triton.language as tl
 from headwise.core import arrays
 from headwise.core.problem import Problem
 
-from . import device, operands, runs, tiles
+from . import checks, device, first_use, operands, runs, tiles
 from .operands import (
     Call,
     Place,
@@ -75,12 +75,16 @@ def backward(
         programs = math.prod(dk.shape[:-2]) * n_tiles
         device.launch(_key_gradients, programs, *arguments, **size.settings)
 
-    if delta.numel():
-        tiles.fit(by_queries, tiles.choose("queries", problem, chip))
-        tiles.fit(by_keys, tiles.choose("keys", problem, chip))
-    else:
-        dk, dv = dk.zero_(), dv.zero_()
-    d_bias = _bias_gradient(problem, call, upstream, chip) if with_bias else None
+    def find_fault() -> str | None:
+        return checks.backward(problem, checks.Given(out, stats, d_out, d_lse), dq, dk, dv, d_bias)
+
+    with first_use.checked(problem.q, find_fault):
+        if delta.numel():
+            tiles.fit(by_queries, tiles.choose("queries", problem, chip))
+            tiles.fit(by_keys, tiles.choose("keys", problem, chip))
+        else:
+            dk, dv = dk.zero_(), dv.zero_()
+        d_bias = _bias_gradient(problem, call, upstream, chip) if with_bias else None
     return dq, dk, dv, d_bias, delta
 
 

@@ -11,6 +11,8 @@ import triton.language as tl
 from headwise.core.errors import ShapeError
 from headwise.core.problem import Problem
 
+from . import first_use
+
 MAX_HEAD_SIZE = 256
 MAX_TERMS = 16  # kernels unroll a mask's terms, and more would compile for minutes
 MAX_PROGRAMS = 2**31 - 1
@@ -78,4 +80,8 @@ def launch(kernel: Any, programs: int, call: Any, *arguments: Any, **settings: A
     # computes in NumPy, which would warn of the infinities that hide keys.
     with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(call.q.data):
         # Fused into the subtraction, a score would not cancel against its own rounded maximum.
-        kernel[(programs,)](call, *arguments, enable_fp_fusion=False, **settings)
+        compiled = kernel[(programs,)](call, *arguments, enable_fp_fusion=False, **settings)
+    binary = getattr(compiled, "hash", None)
+    first_use.note_launch(
+        first_use.Variant(kernel.__name__, call.q.data.dtype, tuple(settings.values()), binary)
+    )

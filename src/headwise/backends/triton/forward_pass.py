@@ -15,7 +15,7 @@ from headwise.core import arrays
 from headwise.core.options import Options
 from headwise.core.problem import Problem, build
 
-from . import device, operands, runs, tiles
+from . import checks, device, first_use, operands, runs, tiles
 from .operands import (
     Call,
     Place,
@@ -78,7 +78,8 @@ def forward(
         size = tiles.choose("forward", problem, chip)
         if decoding:
             size = tiles.for_decoding(size, rows)
-        tiles.fit(run, size)
+        with first_use.checked(q, lambda: checks.forward(problem, out, stats)):
+            tiles.fit(run, size)
     return out, stats if with_stats else None
 
 

@@ -12,7 +12,7 @@ from headwise.core.arrays import Space
 from headwise.core.problem import Problem
 from headwise.core.summary import Request, Summary
 
-from . import device, operands, tiles
+from . import checks, device, first_use, operands, tiles
 from .operands import Call, Place, find_program, load_vectors, locate
 from .scores import HIDDEN, score, visible
 from .sums import pair_products
@@ -78,7 +78,8 @@ def _logits(problem: Problem, rows: Tensor) -> Tensor:
         arguments = call, rows.contiguous(), logits, len(rows), row_tiles, key_tiles
         device.launch(_write_logits, programs, *arguments, **size.settings)
 
-    tiles.fit(run, tiles.choose("scores", problem, chip))
+    with first_use.checked(problem.q, lambda: checks.logits(problem, rows, logits)):
+        tiles.fit(run, tiles.choose("scores", problem, chip))
     return logits
 
 
