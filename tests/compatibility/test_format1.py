@@ -56,7 +56,7 @@ def test_json_keys(tmp_path):
 
 
 def test_routes():
-    client = TestClient(server.create_app(load("survey")), base_url="http://127.0.0.1")
+    client = TestClient(server.create_app(load("survey"), "t"), base_url="http://127.0.0.1/t")
     assert client.get("/").status_code == 200
     query = {"layer": 0, "head": 0, "q0": 0, "q1": 2, "k0": 0, "k1": 2}
     assert {"max", "sum"} <= client.get("/weights", params=query).json().keys()

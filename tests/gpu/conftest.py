@@ -42,7 +42,11 @@ def kernel_device():
 
 
 @pytest.fixture
-def attention(kernel_device):
+def attention(kernel_device, monkeypatch):
+    from headwise.backends.triton import first_use
+
+    # The interpreter tells few variants apart. This way the first-use check meets every test.
+    monkeypatch.setattr(first_use, "_passed", set())
     return placed.attention_on(kernel_device)
 
 

@@ -61,5 +61,7 @@ def pretend(monkeypatch, capability):
     monkeypatch.setattr(triton.runtime.driver, "_active", Driver(capability))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     monkeypatch.setattr(device, "chip_of", lambda _: device.Chip(capability, 108))
-    monkeypatch.setattr(first_use, "_is_capturing", lambda q: True)  # there is no result to check
+    monkeypatch.setattr(
+        first_use, "note_launch", lambda variant: None
+    )  # there is no result to check
     return launches

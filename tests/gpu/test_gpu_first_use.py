@@ -87,7 +87,7 @@ def test_a_variant_is_checked_once_and_not_during_a_capture(attention, monkeypat
     checked = []
     monkeypatch.setattr(checks, "forward", lambda *arguments: checked.append(1))
     with monkeypatch.context() as patch:
-        patch.setattr(first_use, "_is_capturing", lambda q: True)
+        patch.setattr(first_use, "is_capturing", lambda q: True)
         attention(*sample())
     assert not checked
     attention(*sample()), attention(*sample())

@@ -9,9 +9,10 @@ import triton
 import headwise
 from headwise import masks
 from headwise.backends import triton as backend
-from headwise.backends.triton import device, tiles
+from headwise.backends.triton import device, first_use, tiles
 from headwise.core import problem, summary
 from headwise.core.arrays import Space
+from headwise.core.errors import Unsupported
 from headwise.core.options import Options
 
 
@@ -20,8 +21,15 @@ def attend(x):
 
 
 def test_float64_is_refused():
-    with pytest.raises(TypeError, match=r"no float64.*\.float\(\)"):
+    with pytest.raises(TypeError, match=r"no float64.*\.float\(\)") as refusal:
         attend(torch.ones(2, 4, dtype=torch.float64))
+    assert refusal.errisinstance(Unsupported)  # so that a takeover leaves the call to torch
+
+
+def test_dropout_is_refused_while_a_cuda_graph_is_captured(monkeypatch):
+    monkeypatch.setattr(first_use, "is_capturing", lambda q: True)
+    with pytest.raises(Unsupported, match="one dropout pattern"):
+        headwise.attention(*[torch.ones(2, 4)] * 3, dropout=0.1, backend="triton")
 
 
 def test_a_head_size_over_256_is_refused():

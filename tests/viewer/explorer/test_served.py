@@ -1,5 +1,6 @@
 """The served explorer: exact weights, its routes, and a server that stops or is replaced."""
 
+import secrets
 import signal
 import subprocess
 import sys
@@ -37,7 +38,8 @@ from headwise.heads import server
 def serving(found, port=0):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(found, "_page", lambda live, page=found._page: page(0, SMALL_PAGE, live))
-        app = server.create_app(found)
+        secret = secrets.token_hex(4)
+        app = server.create_app(found, secret)
     running = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with server.listen(port) as listener:
         thread = threading.Thread(target=running.run, args=[[listener]])
@@ -45,7 +47,7 @@ def serving(found, port=0):
         assert host == "127.0.0.1"
         thread.start()
         try:
-            yield f"http://{host}:{port}/"
+            yield f"http://{host}:{port}/{secret}/"
         finally:
             running.should_exit = True
             thread.join()
@@ -132,7 +134,7 @@ def test_a_stopped_or_replaced_server_is_announced(browser, long, short):
         expect(notice).to_be_visible()
         expect(page.locator("#row-note")).to_contain_text("server is not available")
 
-        with serving(short, httpx.URL(url).port):
+        with serving(short, httpx.URL(url).port) as new_url:
             notice.get_by_role("button", name="Try again").click()
             expect(notice).to_contain_text("Reload")
             row = row_of(long, 1, 3, 5)
@@ -142,6 +144,8 @@ def test_a_stopped_or_replaced_server_is_announced(browser, long, short):
                 and text_of(page, "#map-kind") == "Pooled weights."
             )
             notice.get_by_role("button", name="Reload").click()
+            expect(page.locator("body")).to_contain_text("Open the whole address")
+            page.goto(new_url)
             expect(page.locator(".text")).to_have_text("one two one two")
             answered(page)
             expect(notice).to_be_hidden()
@@ -183,6 +187,18 @@ def test_the_server_refuses_other_hosts_and_bad_ranges(address):
         assert client.get("docs").status_code == 404
 
 
+def test_the_server_tells_nothing_to_a_user_without_the_token(address):
+    url = httpx.URL(address)
+    secret, query = url.path.strip("/"), "?layer=0&head=0&q0=0&q1=2&k0=0&k1=2&query=1&key=1"
+    for prefix in "/", f"/{secret[:-1]}/", f"/{secret}0/", "/é/", "//":
+        for route in "", "weights", "pair":
+            reply = httpx.get(
+                f"http://{url.netloc.decode()}{prefix}{route}{query}", trust_env=False
+            )
+            assert reply.status_code == 403 and reply.text.startswith("Open the whole address")
+            assert secret not in str(reply.headers)
+
+
 def test_the_command_serves_until_it_is_interrupted(tmp_path):
     tiny.build("gpt2").save_pretrained(tmp_path)
     program = "from headwise.cli import main; main()"
@@ -194,6 +210,8 @@ def test_the_command_serves_until_it_is_interrupted(tmp_path):
             url = next(line.split()[1] for line in process.stderr if line.startswith("Open "))
             reply = httpx.get(url, trust_env=False, timeout=60)
             assert f'"live":"{reply.headers["Headwise-Run"]}"' in reply.text
+            assert len(httpx.URL(url).path) > 32
+            assert httpx.get(httpx.URL(url).join("/"), trust_env=False).status_code == 403
             process.send_signal(signal.SIGINT)
             assert process.wait(60) == 0
             assert "Traceback" not in process.stderr.read()

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from headwise.core.errors import ShapeError
+from headwise.core.errors import TooLarge, Unsupported
 from headwise.core.problem import Problem
 
 from . import first_use
@@ -21,6 +21,10 @@ MAX_PROGRAMS = 2**31 - 1
 INTERPRETED = triton.knobs.runtime.interpret and not isinstance(tl.sum, triton.JITFunction)
 
 
+class UnsupportedDtype(Unsupported, TypeError):
+    pass
+
+
 class Chip(NamedTuple):
     capability: int  # 80 for sm_80
     multiprocessors: int
@@ -31,21 +35,28 @@ def admit(problem: Problem) -> Chip:
     q, head_size = problem.q, max(problem.sizes.d_k, problem.sizes.d_v)
     on_cpu = "or use the CPU kernels, with CPU tensors and backend='auto'"
     if q.dtype == torch.float64:
-        raise TypeError(f"the Triton kernels have no float64; convert with .float(), {on_cpu}")
+        raise UnsupportedDtype(
+            f"the Triton kernels have no float64; convert with .float(), {on_cpu}"
+        )
     if head_size > MAX_HEAD_SIZE:
-        raise ShapeError(
+        raise TooLarge(
             f"head size {head_size} exceeds the Triton kernels' limit of {MAX_HEAD_SIZE}; "
             f"use more heads, {on_cpu}"
         )
     if len(problem.terms) > MAX_TERMS:
-        raise ValueError(
+        raise TooLarge(
             f"this mask is a union of {len(problem.terms)} terms, over the Triton kernels' limit "
             f"of {MAX_TERMS}; combine some of them into one boolean array, {on_cpu}"
         )
     if INTERPRETED and q.dtype == torch.bfloat16:
-        raise TypeError(
+        raise UnsupportedDtype(
             "Triton's interpreter multiplies bfloat16 wrongly; under TRITON_INTERPRET=1 use "
             "float16 or float32"
+        )
+    if problem.options.dropout and first_use.is_capturing(q):
+        raise Unsupported(
+            "a CUDA graph would replay one dropout pattern for ever, since its seed is drawn on "
+            "the host; capture the call without dropout"
         )
     return chip_of(q.device)
 
@@ -61,7 +72,7 @@ def chip_of(device: torch.device) -> Chip:
         )
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip or card.major < 8:
-        raise NotImplementedError(
+        raise Unsupported(
             f"the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later, which "
             f"{card.name} is not; move the inputs with .cpu()"
         )
@@ -71,7 +82,7 @@ def chip_of(device: torch.device) -> Chip:
 def launch(kernel: Any, programs: int, call: Any, *arguments: Any, **settings: Any) -> None:
     """Queue `programs` programs of `kernel` on the current stream of the call's device."""
     if programs > MAX_PROGRAMS:
-        raise ShapeError(
+        raise TooLarge(
             f"this call has {programs} tiles, over a GPU's limit of {MAX_PROGRAMS}; split the batch"
         )
     if programs == 0:

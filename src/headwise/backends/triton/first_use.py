@@ -41,7 +41,7 @@ def checked(q: torch.Tensor, find_fault: Callable[[], str | None]) -> Iterator[N
         yield
     finally:
         _unchecked.reset(token)
-    if not variants or _is_capturing(q):
+    if not variants or is_capturing(q):
         return
     if fault := find_fault():
         names = " or ".join(dict.fromkeys(variant.kernel.lstrip("_") for variant in variants))
@@ -51,7 +51,7 @@ def checked(q: torch.Tensor, find_fault: Callable[[], str | None]) -> Iterator[N
     _passed.update(variants)
 
 
-def _is_capturing(q: torch.Tensor) -> bool:
+def is_capturing(q: torch.Tensor) -> bool:
     if not q.is_cuda:
         return False
     with torch.cuda.device_of(q):
