@@ -122,10 +122,11 @@ def _checks() -> Iterator[tuple[str, cases.Case]]:
 def _check(case: cases.Case) -> Record:
     """The accuracy rule, forward and backward, and that a second run gives the same bits."""
 
-    def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         call = {"q": q, "k": k, "v": v, **options}
         call = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in call.items()}
-        return tuple(x.cpu() for x in headwise.attention(**call, backend="triton"))
+        result = headwise.attention(**call, backend="triton")
+        return tuple(x.cpu() for x in result) if isinstance(result, tuple) else result.cpu()
 
     cases.check_forward(case, attention)
     cases.check_backward(case, attention)
