@@ -136,14 +136,15 @@ def test_a_stopped_or_replaced_server_is_announced(browser, long, short):
 
         with serving(short, httpx.URL(url).port) as new_url:
             notice.get_by_role("button", name="Try again").click()
-            expect(notice).to_contain_text("Reload")
+            expect(notice).to_contain_text("Open its new address")
             row = row_of(long, 1, 3, 5)
             assert strongest(page) == (row.argmax(), pytest.approx(float(row.max()), abs=0.008))
             assert (
                 "≈" in text_of(page, "#strongest")
                 and text_of(page, "#map-kind") == "Pooled weights."
             )
-            notice.get_by_role("button", name="Reload").click()
+            expect(notice.get_by_role("button")).to_be_hidden()
+            page.reload()
             expect(page.locator("body")).to_contain_text("Open the whole address")
             page.goto(new_url)
             expect(page.locator(".text")).to_have_text("one two one two")

@@ -1,7 +1,7 @@
 // Drawing the page from the state, and the controls that belong to the whole page.
 
 const FAILURES = {
-  replaced: "The server has been restarted, perhaps on another input. Reload to see its survey.",
+  replaced: "The server has been restarted, perhaps on another input. Open its new address.",
   stopped: "The server has stopped.",
   timeout: "The server did not answer in time.",
   error: "The server could not compute these weights; see its terminal.",
@@ -41,7 +41,7 @@ function drawFailure({ failure }) {
     "failure-text",
     failure ? `${FAILURES[failure]} This page shows what it holds of its own survey.` : "",
   );
-  setText("failure-action", failure === "replaced" ? "Reload" : "Try again");
+  byId("failure-action").hidden = failure === "replaced";
 }
 
 /** The weight under the pointer, beside it. */
@@ -126,10 +126,7 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   SHORTCUTS[event.key]();
 });
-byId("failure-action").addEventListener("click", () => {
-  if (state.failure === "replaced") location.reload();
-  else server.retry();
-});
+byId("failure-action").addEventListener("click", () => server.retry());
 byId("theme").addEventListener("click", () => theme.toggle());
 document.addEventListener("themechange", () =>
   update({ theme: document.documentElement.dataset.theme }),
