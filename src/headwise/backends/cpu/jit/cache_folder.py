@@ -61,19 +61,18 @@ def write(name: str, code: bytes) -> None:
 
 @contextmanager
 def locked(name: str) -> Iterator[None]:
-    """Keep other processes from compiling this file meanwhile, where the system allows it."""
+    """Keep other processes from compiling this file meanwhile, except on Windows."""
     with ExitStack() as held:
-        with suppress(OSError):
-            path = _own_folder() / f"{name}.lock"
-            _wait_for_lock(held.enter_context(path.open("ab")).fileno())
-            held.callback(_remove, path)
+        if sys.platform != "win32":
+            with suppress(OSError):
+                path = _own_folder() / f"{name}.lock"
+                _wait_for_lock(held.enter_context(path.open("ab")).fileno())
+                held.callback(_remove, path)
         yield
 
 
 def _wait_for_lock(descriptor: int) -> None:
     """A POSIX record lock, because a forked child does not inherit it."""
-    if sys.platform == "win32":
-        return
     import fcntl
 
     deadline = time.monotonic() + _LOCK_SECONDS

@@ -72,7 +72,7 @@ def release_threads() -> None:
 def _torchs_runtime() -> ctypes.CDLL | None:
     """Found as the loader found it for torch: in the global scope, or else among its libraries."""
     extension = sys.modules.get("torch._C")
-    return extension and (_open(None) or _open(extension.__file__))
+    return (_open(None) or _open(extension.__file__)) if extension else None
 
 
 def _open(library: str | None, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL | None:
