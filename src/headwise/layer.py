@@ -5,12 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from headwise import fused
-from headwise.core import tracing
-from headwise.core.arrays import Array, as_floats, as_int, cast, is_tensor, library, like
+from headwise import block
+from headwise.core.arrays import Array, as_floats, as_int, is_tensor
+from headwise.core.blocks import Attention, Linear
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.sizes import MAX_HEAD_SIZE
-from headwise.functional import attention
 
 
 def split_heads(x: Array, n_heads: int, fold_batch: bool = False) -> Array:
@@ -22,7 +21,7 @@ def split_heads(x: Array, n_heads: int, fold_batch: bool = False) -> Array:
     x = _with_axes("x", x, 2, "(..., tokens, width)")
     *lead, n, width = x.shape
     d = _divide("x's last axis", width, n_heads)
-    heads = x.reshape(*lead, n, n_heads, d).swapaxes(-3, -2)  # (..., h, n, d)
+    heads = block.split_heads(x, n_heads)  # (..., h, n, d)
     if fold_batch and len(lead) > 1:
         raise ShapeError(f"x has shape {tuple(x.shape)}; fold_batch takes (batch, tokens, width)")
     return heads.reshape(lead[0] * n_heads, n, d) if fold_batch and lead else heads
@@ -33,10 +32,10 @@ def merge_heads(x: Array, n_heads: int | None = None) -> Array:
     x = _with_axes("x", x, 3, "(..., heads, tokens, head size)")
     if n_heads is not None and x.ndim == 3:
         x = x.reshape(_divide("x's first axis", x.shape[0], n_heads), n_heads, *x.shape[1:])
-    *lead, h, n, d = x.shape
+    h = x.shape[-3]
     if n_heads is not None and h != n_heads:
         raise ShapeError(f"x {tuple(x.shape)} has {h} heads on axis -3, but n_heads is {n_heads}")
-    return x.swapaxes(-3, -2).reshape(*lead, n, h * d)
+    return block.merge_heads(x)
 
 
 def projection_shapes(
@@ -189,47 +188,31 @@ def multi_head_attention(
     >>> multi_head_attention(np.ones((2, 10, 32)), Projections.random(32, 4)).shape
     (2, 10, 32)
     """
-    if inputs := _fusable_inputs(x, context, p):
-        pairs = (p.w_q, p.b_q), (p.w_k, p.b_k), (p.w_v, p.b_v), (p.w_o, p.b_o)
-        linears = [fused.Linear(w.T, b, w.shape[1]) for w, b in pairs]
-        counts = p.n_heads, p.n_kv_heads, p.n_kv_heads
-        if fused.accepts(inputs, linears, counts, options):
-            return fused.attention_layer(inputs, linears, counts, options)
-    q, k, v = project_inputs(x, p, context)
-    heads = split_heads(q, p.n_heads), split_heads(k, p.n_kv_heads), split_heads(v, p.n_kv_heads)
-    result = attention(*heads, **options)  # (..., n_heads, n_q, d_value)
-    if options.get("return_lse"):
-        return project(merge_heads(result[0]), p.w_o, p.b_o), result[1]
-    return project(merge_heads(result), p.w_o, p.b_o)  # (..., n_q, d_out)
-
-
-def _fusable_inputs(x: Any, context: Any, p: Any) -> tuple[Array, ...]:
-    """Those of the q, k and v projections, if they and the weights are dense arrays."""
-    if not isinstance(p, Projections) or tracing.is_intercepting():
-        return ()
-    source = x if context is None else context
-    for array in x, source, p.w_q, p.w_k, p.w_v, p.w_o:
-        if not (
-            type(array) is np.ndarray
-            or (is_tensor(array) and array.layout == library(array).strided)
-        ):
-            return ()
-    return x, source, source
+    x, source = _checked_inputs(x, p, context)
+    pairs = (p.w_q, p.b_q), (p.w_k, p.b_k), (p.w_v, p.b_v), (p.w_o, p.b_o)
+    q, k, v, o = [Linear(w, b, transposed=True) for w, b in pairs]
+    layer = Attention(q, k, v, o, p.n_heads, p.n_kv_heads)
+    return block.attention_layer(layer, x, source, source, options)
 
 
 def project_inputs(x: Array, p: Projections, context: Array | None) -> tuple[Array, Array, Array]:
     """q, k and v before they are split into heads."""
-    if not isinstance(p, Projections):
-        raise TypeError(f"p must be headwise.Projections, not {type(p).__name__}")
-    x = _tokens("x", x, p.d_model, "w_q")
-    source = _tokens("x", x, p.d_context, "w_k") if context is None else context
-    source = _tokens("context", source, p.d_context, "w_k")
+    x, source = _checked_inputs(x, p, context)
     return project(x, p.w_q, p.b_q), project(source, p.w_k, p.b_k), project(source, p.w_v, p.b_v)
 
 
+def _checked_inputs(x: Array, p: Projections, context: Array | None) -> tuple[Array, Array]:
+    """x, and what the keys and values are projected from."""
+    if not isinstance(p, Projections):
+        raise TypeError(f"p must be headwise.Projections, not {type(p).__name__}")
+    x = _tokens("x", x, p.d_model, "w_q")
+    if context is None:
+        return x, _tokens("x", x, p.d_context, "w_k")
+    return x, _tokens("context", context, p.d_context, "w_k")
+
+
 def project(x: Array, w: Array, b: Array | None) -> Array:
-    y = x @ cast(like(w, x), x.dtype)
-    return y if b is None else y + cast(like(b, x), y.dtype)
+    return block.project_in_library(x, Linear(w, b, transposed=True))
 
 
 def _tokens(name: str, x: Array, width: int, matrix: str) -> Array:

@@ -4,14 +4,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from headwise import fused, hooks
+from headwise import block, hooks
 from headwise.cache import Contents, KVCache
-from headwise.core import tracing
+from headwise.core import torch_internals, tracing
 from headwise.core.arrays import in_storage
+from headwise.core.blocks import Attention, Linear
 from headwise.core.errors import ShapeError, needs_extra
 from headwise.core.options import dropout_rate
 from headwise.functional import attention
-from headwise.layer import merge_heads, projection_shapes, split_heads
+from headwise.layer import projection_shapes
 from headwise.masks import Mask
 
 with needs_extra("torch"):
@@ -99,40 +100,28 @@ class MultiHeadAttention(torch.nn.Module):
         held = Contents() if cache is None else self._open(cache)
         unbatched = all(t is None or _rank(t) == 2 for t in (x, context, *held.contexts[-1:]))
         options["dropout"] = options.get("dropout", self.dropout) if self.training else 0.0
-        inputs = self._inputs(x, context, held)
-        counts = self.n_heads, self.n_kv_heads, self.n_kv_heads
-        modules = self.q_proj, self.k_proj, self.v_proj, self.o_proj
-        linears = (
-            None if tracing.is_intercepting() or hooks.is_hooked(self) else _plain_linears(modules)
-        )
-        if linears and not fused.accepts(inputs, linears, counts, options):
-            linears = None
-        if linears and cache is None and self.rotary is None:
-            return _unbatch(fused.attention_layer(inputs, linears, counts, options), unbatched)
+        x, source = self._inputs(x, context, held)
 
-        if linears:
-            heads = fused.project_heads(inputs, linears, counts)
-        else:
-            heads = [split_heads(modules[i](x), counts[i]) for i, x in enumerate(inputs)]
-        if held.contexts:
-            q, (k, v) = heads[0], held.filled()
-        else:
-            q, k, v = self._rotated(
-                heads[0], heads[1], heads[2], held.length, positions
-            )  # (b, heads, tokens, size)
-            if cache is not None:
+        def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+            """Each is (batch, heads, tokens, size)."""
+            nonlocal held
+            if not held.contexts:
+                q, k, v = self._rotated(q, k, v, held.length, positions)
+            if cache is not None and not held.contexts:
                 # A copy: a write through .data, or to an inference tensor, bumps no version.
                 contexts = () if context is None else (context.detach().clone(),)
                 held = held.extended(k, v, weakref.ref(self), contexts)
+            if cache is not None:
                 k, v = held.filled()
+            return _unbatch(hooks.wrap(self, attention)(q, k, v, **options), unbatched)
 
-        result = hooks.wrap(self, attention)(q, k, v, **options)
-        z, lse = result if options.get("return_lse") else (result, None)  # (b, h, n_q, d_value)
-        z = z[0] if unbatched else z
-        out = fused.project_output(z, linears[3]) if linears else self.o_proj(merge_heads(z))
+        layer = Attention(*self._projections(x, source, options), self.n_heads, self.n_kv_heads)
+        if cache is None and self.rotary is None and not (unbatched or hooks.is_hooked(self)):
+            return block.attention_layer(layer, x, source, source, options)
+        result = block.attention_layer(layer, x, source, source, options, attend)
         if cache is not None:
             cache._contents = held
-        return out if lse is None else (out, lse[0] if unbatched else lse)
+        return result
 
     def extra_repr(self) -> str:
         names = "n_heads", "n_kv_heads", "d_head", "d_value", "dropout"
@@ -148,12 +137,26 @@ class MultiHeadAttention(torch.nn.Module):
             )
         return held
 
-    def _inputs(self, x: Tensor, context: Tensor | None, held: Contents) -> tuple[Tensor, ...]:
-        """The inputs of the q, k and v projections, batched; q's alone if the rest is cached."""
+    def _projections(
+        self, x: Tensor, source: Any, options: dict[str, Any]
+    ) -> tuple[Any, Any, Any, Any]:
+        """Their weights, unless calling one does more than a product: it is wrapped, or hooked."""
+        modules = self.q_proj, self.k_proj, self.v_proj, self.o_proj
+        if tracing.is_intercepting() or not _are_plain_linears(modules):
+            return modules
+        q, k, v, o = [Linear(module.weight, module.bias) for module in modules]
+        if tracing.needs_grad(x, source, *q[:2], *k[:2], *v[:2], *o[:2], *options.values()):
+            return modules  # which may have backward hooks
+        return q, k, v, o
+
+    def _inputs(
+        self, x: Tensor, context: Tensor | None, held: Contents
+    ) -> tuple[Tensor, Tensor | None]:
+        """The batched input of q, and that of k and v unless they are cached."""
         batched = _batched("x", x, self.d_model)
         if held.contexts:
             _check_same_context(context, held.contexts)
-            return (batched,)
+            return batched, None
         if context is not None and held.length:
             raise ValueError("this cache holds x's own keys; the context needs a new KVCache()")
         if context is not None and self.rotary is not None:
@@ -165,7 +168,7 @@ class MultiHeadAttention(torch.nn.Module):
             source = _batched("context", context, self.d_context)
         else:
             source = _batched("x, with no context,", batched, self.d_context)
-        return batched, source, source
+        return batched, source
 
     def _rotated(
         self, q: Tensor, k: Tensor, v: Tensor, n_cached: int, positions: Tensor | None
@@ -198,21 +201,17 @@ def _rank(x: Any) -> int:
     return x.ndim
 
 
-def _plain_linears(modules: Sequence[Any]) -> list[fused.Linear] | None:
-    """Their weights, unless calling one would do more than a product: it is wrapped, or hooked."""
-    every_module = torch.nn.modules.module
-    if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
-        return None
+def _are_plain_linears(modules: Sequence[Any]) -> bool:
+    if torch_internals.has_global_forward_hooks():
+        return False
     if getattr(torch.nn.Linear.forward, "__globals__", None) is not vars(torch.nn.modules.linear):
-        return None  # patched for the whole class
-    linears = []
+        return False  # patched for the whole class
     for module in modules:
         if type(module) is not torch.nn.Linear or "forward" in vars(module):
-            return None
-        if module._forward_hooks or module._forward_pre_hooks:
-            return None
-        linears.append(fused.Linear(weight := module.weight, module.bias, weight.shape[0]))
-    return linears
+            return False
+        if torch_internals.has_forward_hooks(module):
+            return False
+    return True
 
 
 def _unbatch(result: Any, unbatched: bool) -> Any:

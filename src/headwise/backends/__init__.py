@@ -1,14 +1,17 @@
 """Dispatch: which kernels serve a call, and the interface that every backend implements."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from headwise.backends import cpu
 from headwise.backends.segments import Segments, weigh
 from headwise.core import summary
 from headwise.core.arrays import HOST, Array, Space, accumulation_bytes, is_tensor
+from headwise.core.blocks import AttentionCall
 from headwise.core.errors import DENSE_LIMIT, check_dense
 from headwise.core.options import Options
+from headwise.core.pages import Sequences
 from headwise.core.problem import Problem, build
 from headwise.core.summary import Request, Summary
 
@@ -58,6 +61,60 @@ class Backend(Protocol):
         """(..., heads, len(rows), n_k), in the accumulation dtype."""
 
     def summarize(self, problem: Problem, request: Request) -> Summary: ...
+
+
+class HostBackend(Backend, Protocol):
+    """What the CPU backend does besides. Its `forward` also takes a varlen problem."""
+
+    def attention(
+        self, q: Array, k: Array, v: Array, options: Options, sequences: Sequences | None = None
+    ) -> Array: ...
+
+    def jvp(
+        self,
+        problem: Problem,
+        stats: Array,
+        tangents: list[Array | None],
+        captured: dict[int, Array],
+    ) -> tuple[Array, Array]:
+        """Forward mode. `tangents` are those of q, k, v and the bias."""
+
+    def multiplies_faster(self, dtype: Any, tokens: int) -> bool:
+        """Whether its projections are expected to beat the library's GEMM on this CPU."""
+
+    def read_weights(self, record: Any, last: "Weights | None" = None) -> "Weights":
+        """Check the arrays of a Block, an Attention or a tuple of Linears, and find where they lie.
+
+        `last` is what this gave for the same record before, and is returned if it still holds.
+
+        Raises:
+            Unsupported: The kernels cannot read them, or their shapes do not fit together.
+        """
+
+    def project(self, weights: "Weights", x: Array) -> list[Array]:
+        """Up to three Linears of x, (..., depth)."""
+
+    def run_block(
+        self, weights: "Weights", x: Array, calls: Sequence[AttentionCall], real: Array | None
+    ) -> Array:
+        """A Block or an Attention on x, (batch, tokens, width), with a call for each attention.
+
+        `real` is NumPy (batch, tokens). Where it is False the mask hides the key, and the output is
+        0 instead of being computed.
+        """
+
+
+class Weights(Protocol):
+    """What `read_weights` gives."""
+
+    @property
+    def arrays(self) -> list[Array]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+
+host: HostBackend = cpu  # type: ignore[assignment]
 
 
 def choose(name: Any, q: Array) -> tuple[Backend, Space]:

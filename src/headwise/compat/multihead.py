@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from headwise import fused, hooks, masks
+from headwise import block, hooks, masks
 from headwise.core import tracing
 from headwise.core.arrays import in_storage
+from headwise.core.blocks import Attention, Linear
 from headwise.core.errors import ShapeError, needs_extra
 from headwise.core.mask import as_mask
 from headwise.functional import attention
@@ -81,32 +82,26 @@ class MultiheadAttention(nn.MultiheadAttention):
         n_q, n_k = (x.shape[1 - batch_axis if batched else 0] for x in (query, key))
         scores = query.shape[batch_axis] if batched else 1, self.num_heads, n_q, n_k
         padding, pairs = _shape_masks(key_padding_mask, attn_mask, scores, batched)
-        rate, heads = self.dropout if self.training else 0.0, (self.num_heads,) * 3
-        inputs, linears = _fusable(self, query, key, value)
+        rate, weights = self.dropout if self.training else 0.0, None
 
-        weights = None
-        if linears and not need_weights and self.bias_k is None and not self.add_zero_attn:
-            options = _attention_options(padding, pairs, is_causal, rate)
-            out = fused.attention_layer(inputs, linears, heads, options)
-        else:
-            qkv = (
-                fused.project_heads(inputs, linears, heads)
-                if linears
-                else _project(self, query, key, value)
-            )
-            q, k, v = qkv  # (batch, heads, tokens, head size)
-            k, v, padding, pairs = _append_keys(self, k, v, padding, pairs)
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            """Each is (batch, heads, tokens, head size)."""
+            nonlocal weights
+            k, v, *extended = _append_keys(self, k, v, padding, pairs)
             if need_weights:
-                z, weights = _attend_densely(self, q, k, v, padding, pairs, rate)
-            else:
-                options = _attention_options(padding, pairs, is_causal, rate)
-                z = hooks.wrap(self, attention)(q, k, v, **options)
-            if linears:
-                out = fused.project_output(z, linears[3])
-            else:
-                z = z.permute(2, 0, 1, 3) if batched and batch_axis else z.transpose(1, 2)
-                out = F.linear(z.flatten(2), self.out_proj.weight, self.out_proj.bias)
-        if linears and batched and batch_axis:
+                z, weights = _attend_densely(self, q, k, v, extended[0], extended[1], rate)
+                return z
+            options = _attention_options(extended[0], extended[1], is_causal, rate)
+            return hooks.wrap(self, attention)(q, k, v, **options)
+
+        if not (batched and self.batch_first):
+            query, key, value = _with_batch_first(query, key, value)
+        if need_weights or self.bias_k is not None or self.add_zero_attn or hooks.is_hooked(self):
+            out = block.attention_layer(layer_of(self), query, key, value, {}, attend)
+        else:
+            options = _attention_options(padding, pairs, is_causal, rate)
+            out = block.attention_layer(layer_of(self), query, key, value, options)
+        if batched and batch_axis:
             out = out.transpose(0, 1).contiguous()
         if lengths is not None:
             rows = [tokens[:n] for tokens, n in zip(out, lengths, strict=True)]
@@ -211,46 +206,28 @@ def _blank(original: type) -> Any:
     return object.__new__(_mixed_in(original))
 
 
-def _fusable(module: MultiheadAttention, *given: Tensor) -> tuple[list[Tensor], list[fused.Linear]]:
-    """The inputs with the batch first, and the four projections; or nothing, if not to be fused."""
-    if tracing.is_intercepting() or hooks.is_hooked(module):
-        return [], []
-    out = module.out_proj
-    if "parametrizations" in module._modules or "parametrizations" in out._modules:
-        return [], []  # reading a weight would run them once more
-    inputs = list(given)
-    if given[0].ndim == 2 or not module.batch_first:
-        moved = {id(x): x[None] if x.ndim == 2 else x.transpose(0, 1) for x in given}
-        inputs = [moved[id(x)] for x in given]
-    packed, bias, width = module.in_proj_weight, module.in_proj_bias, module.embed_dim
+def layer_of(module: nn.MultiheadAttention) -> Attention:
+    """Each weight is read once, since reading one may run a parametrization."""
+    packed, bias, out = module.in_proj_weight, module.in_proj_bias, module.out_proj
+    width, heads = module.embed_dim, module.num_heads
     if packed is not None:
-        linears = [fused.Linear(packed, bias, width, i * width) for i in range(3)]
+        q, k, v = Linear(packed, bias).split(width, width, width)
     else:
         biases = (None,) * 3 if bias is None else bias.chunk(3)
         apart = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
-        linears = [fused.Linear(w, b, len(w)) for w, b in zip(apart, biases, strict=True)]
-    linears.append(fused.Linear(weight := out.weight, out.bias, weight.shape[0]))
-    return (
-        (inputs, linears)
-        if fused.accepts(inputs, linears, (module.num_heads,) * 3, {})
-        else ([], [])
-    )
+        q, k, v = [Linear(apart[i], biases[i]) for i in range(3)]
+    return Attention(q, k, v, Linear(out.weight, out.bias), heads, heads)
 
 
-def _project(module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    packed, bias = module.in_proj_weight, module.in_proj_bias
-    if packed is not None and query is key and key is value:
-        projected = list(F.linear(query, packed, bias).chunk(3, -1))
-    else:
-        apart = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
-        matrices = apart if packed is None else packed.chunk(3)
-        biases = (None,) * 3 if bias is None else bias.chunk(3)
-        projected = [F.linear(x, matrices[i], biases[i]) for i, x in enumerate((query, key, value))]
-    if query.ndim == 2:
-        projected = [x[None] for x in projected]
-    elif not module.batch_first:
-        projected = [x.transpose(0, 1) for x in projected]
-    return [split_heads(x, module.num_heads) for x in projected]
+def _with_batch_first(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Inputs that were one tensor still are."""
+
+    def moved(x: Tensor) -> Tensor:
+        return x[None] if x.ndim == 2 else x.transpose(0, 1)
+
+    new_query = moved(query)
+    new_key = new_query if key is query else moved(key)
+    return new_query, new_key, new_key if value is key else moved(value)
 
 
 def _check_inputs(module: MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> None:

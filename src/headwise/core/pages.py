@@ -64,6 +64,19 @@ class Pages(NamedTuple):
         return np.arange(self.table.shape[1]) * self.size < self.stops[:, None]
 
 
+class Sequences(NamedTuple):
+    """The sequences of a varlen call. Their queries lie end to end, and their keys in pages."""
+
+    cu_q: np.ndarray  # their checked boundaries among the queries. Later queries see no key
+    pages: Pages
+    window: tuple[int, int]  # how far a query sees to each side, aligned bottom-right
+
+    def key(self) -> tuple[object, ...]:
+        """Equal for sequences that lie alike."""
+        numbers = self.cu_q, self.pages.table, self.pages.starts, self.pages.stops
+        return *[x.tobytes() for x in numbers], self.pages.size, self.window
+
+
 def ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every number in each of the ranges, end to end: (which range it is in, the number)."""
     counts = (stops - starts).clip(0)

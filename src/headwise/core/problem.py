@@ -4,11 +4,14 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from headwise.core import spans
 from headwise.core.arrays import HOST, Array, Space, as_floats, dtype_name, is_tensor
 from headwise.core.expression import binding
 from headwise.core.mask import as_mask
 from headwise.core.options import Options, validate
+from headwise.core.pages import Sequences
 from headwise.core.sizes import Sizes, measure
 from headwise.core.spans import Frame, Term
 
@@ -26,9 +29,25 @@ class Problem(NamedTuple):
     options: Options  # validated. `offset` is an int, or int64 of shape (batch, 1, 1, 1)
     origin: tuple[int, int] = (0, 0)  # a slice's first query and key, for dropout's pattern
     is_block: bool = False  # whether its rows' softmax also covers other keys
+    # In a varlen call, q is (heads, all queries, d_k), and n_k is that of the longest sequence.
+    # k and v are (pages, kv_heads, page size, head size). Or they lack the first axis, and each
+    # sequence has one page, numbered by its first key.
+    sequences: Sequences | None = None
 
     def with_options(self, **changes: Any) -> "Problem":
         return self._replace(options=self.options._replace(**changes))
+
+    def of_sequences(self, q: Array, sequences: Sequences) -> "Problem":
+        """The varlen call of these queries. A sequence's keys are counted from its own first."""
+        cu_q, pages, window = sequences
+        n_k = int(pages.stops[np.diff(cu_q) > 0].max(initial=0))
+        sizes = self.sizes._replace(n_q=q.shape[-2], n_k=n_k)
+        frame, terms = Frame(sizes.scores, 0, HOST), []
+        if cu_q[-1]:
+            span = spans.in_sequences(cu_q, pages.starts, pages.stops, window, frame)
+            terms.append(spans.intersect([span], frame))
+        options = self.options._replace(offset=(pages.stops - cu_q[1:]).reshape(-1, 1, 1, 1))
+        return Problem(sizes, q, self.k, self.v, tuple(terms), options, sequences=sequences)
 
     def entry(self, index: int) -> "Problem":
         """One batch entry."""
@@ -95,7 +114,10 @@ def check_inputs(**given: Any) -> list[Array]:
 
 def build(q: Array, k: Array, v: Array, options: Options, space: Space = HOST) -> Problem:
     """Validate a call on inputs that `check_inputs` has passed, and lower its mask."""
-    sizes, frame, terms = lower_mask(q, k, v, options, space)
+    sizes = _measure_cached(q.shape, k.shape, v.shape)
+    frame, terms = spans.place(sizes.scores, options.offset, space), tuple[Term, ...]()
+    if options.mask is not None:
+        terms = as_mask(options.mask)._lower(frame, options.offset is not None)
     if min(q.ndim, k.ndim, v.ndim) == 2:
         q, k, v = (x if x.ndim > 2 else x[None] for x in (q, k, v))
     checked = validate(options, frame, q)
@@ -106,12 +128,8 @@ def build(q: Array, k: Array, v: Array, options: Options, space: Space = HOST) -
     return Problem(sizes, q, k, v, terms, checked)
 
 
-def lower_mask(
-    q: Array, k: Array, v: Array, options: Options, space: Space = HOST
-) -> tuple[Sizes, Frame, tuple[Term, ...]]:
-    """The part of `build` that a growing KV cache changes."""
-    sizes = _measure_cached(q.shape, k.shape, v.shape)
-    frame = spans.place(sizes.scores, options.offset, space)
-    if options.mask is None:
-        return sizes, frame, ()
-    return sizes, frame, as_mask(options.mask)._lower(frame, options.offset is not None)
+def build_varlen(q: Array, k: Array, v: Array, options: Options, sequences: Sequences) -> Problem:
+    """The options have no mask. Those that take a batch axis have an entry for each sequence."""
+    sizes = _measure_cached(q.shape, k.shape[-3:], v.shape[-3:])
+    frame = Frame((len(sequences.cu_q) - 1, sizes.heads, 1, 1), 0, HOST)
+    return Problem(sizes, q, k, v, (), validate(options, frame, q)).of_sequences(q, sequences)

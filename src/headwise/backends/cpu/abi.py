@@ -24,7 +24,7 @@ CANCELLED = 2**62  # a job counter from here on tells running jobs to stop
 
 SPLIT_KEYS = 1152  # a multiple of every key block
 
-PANEL_FEATURES = 48  # output features at a time: whole register tiles, and whole cache lines
+HEADER_BYTES = 64  # the room of a DriverArgs or a StepHeader in a plan: a cache line
 
 if TYPE_CHECKING:
     Axes: TypeAlias = Any
@@ -272,26 +272,15 @@ class ScanArgs(KernelArgs):
 
 
 @struct
-class Projection(Struct):
-    """out = x @ weight.T + bias, for the x of the LinearArgs that it is part of."""
+class DriverArgs(KernelArgs):
+    """The steps of a plan follow, each a StepHeader and then its own kernel's arguments."""
 
-    weight: Operand  # (features, depth)
-    bias: Operand
-    out: Operand  # (tokens, features), in the kernel's dtype
-    features: int
-    needed: int  # the address of a bool for each token, or 0. Tokens that are not needed may get 0
+    n_steps: int
+    yield_thread: int  # the address of the C function that lets another thread run
 
 
 @struct
-class LinearArgs(KernelArgs):
-    x: Operand  # (tokens, depth)
-    tokens: int
-    depth: int
-    block_tokens: int  # a job is this many tokens and `job_features` features of one projection
-    job_features: int
-    block_jobs: int  # jobs per block of tokens
-    whole_blocks: int  # the first blocks are one job each, so that only one thread packs them
-    streaming: int  # whether to take dot products, for too few tokens to fill the lanes
-    first: Projection
-    second: Projection
-    third: Projection
+class StepHeader(Struct):
+    kernel: int  # its address
+    running: int  # how many threads are inside it
+    size: int  # bytes to the next step's header

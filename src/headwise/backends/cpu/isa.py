@@ -16,7 +16,7 @@ class Isa(NamedTuple):
     @property
     def few_tokens(self) -> int:
         """Up to this many, a projection takes dot products instead of filling a tile's lanes."""
-        return self.register_bytes // 8
+        return 20 if self.register_bytes < 64 else 32
 
     def lanes(self, itemsize: int) -> int:
         """Queries per tile."""

@@ -1,7 +1,7 @@
-"""A NumPy array or a tensor as a kernel's `Operand`. The caller keeps it alive."""
+"""A NumPy array, a tensor or a Buffer as a kernel's `Operand`. The caller keeps it alive."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +21,42 @@ _DTYPES = {
 }
 
 
-def operand(x: Array | None) -> Operand:
+class Buffer(NamedTuple):
+    """An array of a plan, which lies `offset` bytes after the address that a run has in `slot`."""
+
+    slot: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: Any
+
+    @classmethod
+    def like(cls, x: Array, slot: int) -> "Buffer":
+        return cls(slot, 0, tuple(x.shape), byte_strides(x), x.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def narrow(self, axis: int, start: int, stop: int) -> "Buffer":
+        shape = *self.shape[:axis], stop - start, *self.shape[axis + 1 :]
+        return self._replace(offset=self.offset + start * self.strides[axis], shape=shape)
+
+
+def byte_strides(x: Array) -> tuple[int, ...]:
+    if isinstance(x, np.ndarray):
+        return x.strides
+    return tuple([x.itemsize * stride for stride in x.stride()])
+
+
+def operand(x: Array | Buffer | None) -> Operand:
+    """A Buffer's has no address, and is shared: copy it before changing it."""
     if x is None:
         return _ABSENT
-    described = Operand.from_buffer_copy(layout(x.shape, strides(x), x.dtype))
+    if type(x) is Buffer:
+        return _layout(x.shape, x.strides, x.dtype, 1)
+    unit = 1 if isinstance(x, np.ndarray) else x.itemsize  # torch counts in elements
+    described = Operand.from_buffer_copy(_layout(x.shape, strides(x), x.dtype, unit))
     described.address = address(x, described.extent)
     return described
 
@@ -37,9 +69,7 @@ def address(x: Array, elements: int | None = None) -> int:
 
 
 @lru_cache(maxsize=512)
-def layout(shape: tuple[int, ...], given: tuple[int, ...], dtype: Any) -> Operand:
-    """Without an address. The result is shared, so copy it before changing it."""
-    unit = 1 if isinstance(dtype, np.dtype) else dtype.itemsize  # torch counts in elements
+def _layout(shape: tuple[int, ...], given: tuple[int, ...], dtype: Any, unit: int) -> Operand:
     steps = [0 if size == 1 else unit * step for size, step in zip(shape, given, strict=True)][::-1]
     column, row, head = (*steps, 0, 0, 0)[:3]
     return Operand(

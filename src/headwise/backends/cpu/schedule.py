@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headwise.backends.cpu.abi import PANEL_FEATURES, split_start
+from headwise.backends.cpu.abi import split_start
 from headwise.backends.cpu.isa import DECODE_KEY_BLOCK, DECODE_LANES, Isa
 from headwise.core.pages import ranges
 from headwise.core.sizes import Sizes
@@ -19,8 +19,9 @@ _JOBS_PER_THREAD = 8  # so that uneven jobs even out
 _MAX_BATCH = 12
 _MAX_JOB_HEADS = 8
 _SPLIT_ROWS = 64  # up to this many rows for a KV head, split-K cuts the keys
-_TOKEN_BLOCK_BYTES = 3 * 2**16  # a block of packed tokens stays in the L2 cache beside the weights
-_MAX_TOKEN_TILES = 32
+_MAX_BLOCK_TOKENS = 128  # a chunk of their depth stays in the L2 cache beside the weights
+_PARTS_PER_THREAD = 4
+_MIN_JOB_FEATURES = 48
 SLOW_WORK = 2**33  # multiply-adds in float32 that take one core about a quarter of a second
 
 
@@ -40,10 +41,13 @@ class PartsPlan(NamedTuple):
 
 class LinearPlan(NamedTuple):
     block_tokens: int
-    job_features: int
-    block_jobs: int
-    whole_blocks: int
-    n_jobs: int
+    whole_blocks: int  # the first blocks are one job each
+    parts: int  # the jobs of each later block
+    blocks: int
+
+    @property
+    def n_jobs(self) -> int:
+        return self.whole_blocks + (self.blocks - self.whole_blocks) * self.parts
 
 
 def work(sizes: Sizes) -> int:
@@ -81,7 +85,7 @@ def plan_forward(
     `interleaved` says that a token's KV heads lie side by side.
     """
     batch_heads, rows = math.prod(sizes.lead) * sizes.kv_heads, sizes.group * sizes.n_q
-    splits, job_heads = _count_splits(sizes.n_k) if rows <= _SPLIT_ROWS else 1, 1
+    splits, job_heads = count_splits(sizes.n_k) if rows <= _SPLIT_ROWS else 1, 1
     # Backward must get the same scores to the last bit, and decode sums them in another order.
     if rows <= isa.few_rows and not training:
         kernel, block_rows, key_block = "decode", _round_up(rows, DECODE_LANES), DECODE_KEY_BLOCK
@@ -117,7 +121,7 @@ def varlen_blocks(row_bounds: np.ndarray, block_rows: int) -> np.ndarray:
     return listed[np.argsort(-blocks, kind="stable")]
 
 
-def _count_splits(n_k: int) -> int:
+def count_splits(n_k: int) -> int:
     return next(n for n in itertools.count(1) if split_start(n) >= n_k)
 
 
@@ -155,19 +159,20 @@ def plan_summary(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> PartsPl
     return PartsPlan(_block_rows(rows, 2 * sizes.d_k * itemsize, lanes, wanted), parts)
 
 
-def plan_linear(tokens: int, depth: int, features: list[int], isa: Isa, threads: int) -> LinearPlan:
+def plan_linear(tokens: int, features: int, isa: Isa, threads: int, streaming: bool) -> LinearPlan:
     """Equal blocks of tokens, the last of which are cut by features to even the threads out."""
-    lanes = isa.lanes(4)
-    tiles = min(max(1, _TOKEN_BLOCK_BYTES // (4 * depth * lanes)), _MAX_TOKEN_TILES)
-    block_tokens = _round_up(_ceil(tokens, _ceil(tokens, tiles * lanes)), lanes)
+    lanes, most = isa.lanes(4), _ceil(features, _MIN_JOB_FEATURES)
+    if streaming:
+        return LinearPlan(
+            tokens, 0, min(_PARTS_PER_THREAD * threads, most) if threads > 1 else 1, 1
+        )
+    block_tokens = _round_up(_ceil(tokens, _ceil(tokens, _MAX_BLOCK_TOKENS)), lanes)
     blocks = _ceil(tokens, block_tokens)
+    if threads == 1:
+        return LinearPlan(block_tokens, blocks, 1, blocks)
     whole = max(0, blocks - threads) // threads * threads
-    parts = _ceil(_JOBS_PER_THREAD * threads, blocks - whole)
-    job_features = _round_up(_ceil(sum(features), parts), PANEL_FEATURES)
-    block_jobs = sum(_ceil(n, job_features) for n in features)
-    return LinearPlan(
-        block_tokens, job_features, block_jobs, whole, whole + (blocks - whole) * block_jobs
-    )
+    parts = min(max(_ceil(_PARTS_PER_THREAD * threads, blocks - whole), _PARTS_PER_THREAD), most)
+    return LinearPlan(block_tokens, whole, parts, blocks)
 
 
 def _fewest_parts(batch_heads: int, threads: int, most: int) -> int:

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from headwise import autograd, masks
-from headwise.backends.cpu import varlen_pass
+from headwise import autograd, backends, masks
 from headwise.compat.flash_attn._conventions import FlashArgs, Result, attend, check_heads, on_host
-from headwise.core import arrays, spans, tracing
+from headwise.core import arrays, problem, spans, tracing
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.options import Options
-from headwise.core.pages import Pages, ranges
+from headwise.core.pages import Pages, Sequences, ranges
 from headwise.core.sizes import MAX_TOKENS
 
 
@@ -71,10 +70,10 @@ def _attend_in_place(
     check_heads(q, k)
     args.check_batch(len(cu_q) - 1)
     q, k, v = q.transpose(0, 1), k.transpose(-3, -2), v.transpose(-3, -2)
-    call = q, k, v, cu_q, pages, args.reach(), Options(**args.scoring())
+    call = q, k, v, Options(**args.scoring()), Sequences(cu_q, pages, args.reach())
     if not args.with_lse:
-        return Result.of(varlen_pass.attention(*call))
-    out, stats = varlen_pass.forward(*call)
+        return Result.of(backends.host.attention(*call))
+    out, stats = backends.host.forward(problem.build_varlen(*call))
     return Result.of(out, stats.sum(-1))
 
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from headwise import functional, fused, masks
+from headwise import block, masks
 from headwise.compat import routing
 from headwise.compat.installation import usage
 from headwise.compat.installation.usage import CallKind
 from headwise.compat.routing import SdpaCall, runs_while_compiling
 from headwise.core import tracing
+from headwise.core.blocks import Attention, Linear
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 # What validation raises, and what a user's function may when it is traced on symbols.
@@ -218,13 +218,6 @@ def _nested_layer(x: Tensor, heads: int, parameters: list[Tensor]) -> Tensor:
 
 def _layer(inputs: list[Tensor], heads: int, parameters: list[Tensor], mask: Any) -> Tensor:
     packed, biases, weight, bias = parameters
-    width, counts, options = len(weight), (heads,) * 3, {"mask": mask}
-    linears = [fused.Linear(packed, biases, width, i * width) for i in range(3)]
-    linears.append(fused.Linear(weight, bias, width))
-    if not tracing.is_intercepting() and fused.accepts(inputs, linears, counts, options):
-        return fused.attention_layer(inputs, linears, counts, options)
-    projected = map(F.linear, inputs, packed.chunk(3), biases.chunk(3))
-    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
-    return F.linear(
-        functional.attention(q, k, v, mask=mask).transpose(1, 2).flatten(2), weight, bias
-    )
+    q, k, v = Linear(packed, biases).split(*[len(weight)] * 3)
+    layer = Attention(q, k, v, Linear(weight, bias), heads, heads)
+    return block.attention_layer(layer, inputs[0], inputs[1], inputs[2], {"mask": mask})

@@ -38,7 +38,7 @@ class Machine(NamedTuple):
 
 
 class PointerType(types.Type):
-    """`stored` names the dtype in memory, if loads are to convert from it."""
+    """`stored` names the dtype in memory, if loads and stores are to convert."""
 
     def __init__(self, element: Any, lanes: int, machine: Machine, stored: str = "") -> None:
         self.element, self.lanes, self.machine = element, lanes, machine
@@ -147,6 +147,36 @@ def widen_float16(builder: Any, high_bits: Any, floats: Any, constant: Any) -> A
     return builder.select(special, infinite, builder.bitcast(scaled, bits.type))
 
 
+def _narrowed(b: Any, pointer: PointerType, x: Any) -> Any:
+    """float32 as the bits of the nearest bfloat16 or float16, with ties to even."""
+
+    def of(element: Any) -> Any:
+        return element if pointer.lanes == 1 else ir.VectorType(element, pointer.lanes)
+
+    def constant(value: Any, element: Any = I32) -> Any:
+        return of(element)(value if pointer.lanes == 1 else [value] * pointer.lanes)
+
+    def rounded(bits: Any, dropped: int) -> Any:
+        odd = b.and_(b.lshr(bits, constant(dropped)), constant(1))
+        half = b.add(odd, constant(2 ** (dropped - 1) - 1))
+        return b.lshr(b.add(bits, half), constant(dropped))
+
+    bits = b.bitcast(x, of(I32))
+    if pointer.stored == "bfloat16":
+        short = rounded(bits, 16)
+    else:
+        size = b.and_(bits, constant(2**31 - 1))
+        normal = rounded(b.sub(size, constant(127 - 15 << 23)), 13)
+        normal = b.select(b.icmp_unsigned("<", normal, constant(0x7C00)), normal, constant(0x7C00))
+        # Beside 0.5, float32's last place is float16's smallest denormal, so the sum rounds.
+        shifted = b.fadd(b.bitcast(size, x.type), constant(0.5, ir.FloatType()))
+        denormal = b.sub(b.bitcast(shifted, of(I32)), constant(126 << 23))
+        short = b.select(b.icmp_unsigned("<", size, constant(127 - 14 << 23)), denormal, normal)
+        short = b.or_(short, b.and_(b.lshr(bits, constant(16)), constant(0x8000)))
+    short = b.select(b.fcmp_unordered("uno", x, x), constant(0x7FFF), short)
+    return b.trunc(short, of(ir.IntType(16)))
+
+
 def _store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
@@ -186,6 +216,8 @@ def _lower_store(context: Any, builder: Any, signature: Any, values: Any) -> Any
         value = context.cast(builder, values[2], given, pointer.element)
     else:
         value = spread(context, builder, values[2], given, pointer.item)
+    if pointer.stored:
+        value = _narrowed(builder, pointer, value)
     _store(builder, _indexed(context, builder, signature, values), value)
     return context.get_dummy_value()
 
@@ -202,7 +234,7 @@ def at(_: Any, like: Any, place: Any) -> Any:
 
 @primitive
 def stored_as(_: Any, like: Any, name: Any) -> Any:
-    """The same address, holding the named dtype, which loads convert."""
+    """The same address, holding the named dtype, which loads and stores convert."""
     return PointerType(like.element, like.lanes, like.machine, name.literal_value), (
         lambda _, __, pointer, ___: pointer
     )

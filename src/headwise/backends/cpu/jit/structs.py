@@ -105,14 +105,22 @@ def draw_jobs(_: Any, args: Any, count: Any) -> Any:
 
     def emit(_: Any, builder: Any, struct: Any, n: Any) -> Any:
         counter = _slot(builder, args, struct, "next_job")
-        return builder.atomic_rmw("add", counter, n, "monotonic")
+        return builder.atomic_rmw("add", counter, n, "acq_rel")
 
     return types.int64, emit
 
 
 @primitive
-def peek_job(_: Any, address: Any) -> Any:
-    """The job counter at this address, which other threads change."""
+def add_atomically(_: Any, address: Any, count: Any) -> Any:
+    """Add to the int64 at this address, and publish this thread's earlier writes."""
+    return types.int64, lambda _, b, counter, n: b.atomic_rmw(
+        "add", b.inttoptr(counter, I64.as_pointer()), n, "acq_rel"
+    )
+
+
+@primitive
+def load_atomically(_: Any, address: Any) -> Any:
+    """The int64 at this address, which other threads change, and what they have published."""
     return types.int64, lambda _, b, counter: b.load_atomic(
-        b.inttoptr(counter, I64.as_pointer()), "monotonic", 8
+        b.inttoptr(counter, I64.as_pointer()), "acquire", 8
     )

@@ -5,12 +5,12 @@ from typing import Any
 from ..abi import CANCELLED
 from ..jit.pointers import free
 from ..jit.routines import inlined
-from ..jit.structs import draw_jobs, peek_job
+from ..jit.structs import draw_jobs, load_atomically
 
 
 @inlined
 def is_cancelled(work: Any) -> bool:
-    return peek_job(work.job_counter) >= CANCELLED
+    return load_atomically(work.job_counter) >= CANCELLED
 
 
 def worker(allocate: Any, run_job: Any) -> Any:

@@ -1,46 +1,36 @@
-"""The layer's projections, out = x Wᵀ + b, with the weights read in place.
+"""Projections of one input, with their bias, activation, gate and residual.
 
-A tile has a token in each lane, and the micro-kernel broadcasts the weights, so a row-major
-(out, in) matrix needs no packing. Too few tokens to fill the lanes take dot products instead, which
-stream the weights once at the speed of memory.
+A job multiplies its tokens by a panel of features at a time, with one of the micro-kernels of
+linear_products.py, and then finishes each token's row of the panel while that is in the L1 cache.
 """
 
 from ctypes import sizeof
 from typing import Any
 
-from ..abi import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    PANEL_FEATURES,
-    LinearArgs,
-    Operand,
-    Projection,
-    Struct,
-    struct,
-)
-from ..jit.pointers import Rows, Scalars, at, load_many, malloc, prefetch, stored_as, zeros
+from ..abi import BFLOAT16, FLOAT16, FLOAT32, Operand, Struct, struct
+from ..blocks.abi import ADD, MULTIPLY, STORE, LinearArgs, Projection
+from ..jit.pointers import Rows, Scalars, at, malloc, stored_as
 from ..jit.routines import inlined, routine, separate
-from ..jit.simd import add_outer, sum_fours
 from ..jit.structs import RowsField, struct_at
+from .activations import activate
 from .jobs import worker
-from .operands import (
-    CACHE_LINE,
-    fill,
-    is_native,
-    prefetch_rows,
-    read_rows,
-    round_up,
-    transpose,
-    write_row,
+from .linear_products import (
+    SUMS_STRIDE,
+    TILE_FEATURES,
+    multiply_columns,
+    multiply_half_tile,
+    multiply_rows,
+    multiply_tile,
 )
+from .operands import CACHE_LINE, fill, is_native, prefetch_rows, read_rows, round_up, transpose
 
 ARGS = LinearArgs
 
 _ALIGN = 16  # scalars: the widest register, and the side of the largest transposed square
-_HEIGHT = 6  # features to a register tile
-_CHUNK = 384  # terms to a sum: one long sum would round more than the libraries' GEMMs do
-_STAGED = 256  # columns of x at a time
+_PANEL = 96  # features: whole register tiles, and whole cache lines
+_STREAMED_PANEL = SUMS_STRIDE - _ALIGN
+_CHUNK = 384  # of the depth. Its tokens stay in the L2 cache, and short sums round less
+_CHUNK_STRIDE = _CHUNK + _ALIGN
 
 
 @struct
@@ -48,269 +38,251 @@ class LinearWorkspace(Struct):
     memory: int
     job_counter: int
     following_job: int
-    packed_block: int  # the block of tokens that `x` holds
+    first: int  # the tokens that `x` holds
+    count: int
     x: RowsField  # for each tile, a row for each of the depth; when streaming, the tokens in turn
-    sums: RowsField  # for each tile, a row for each feature of a panel
+    sums: RowsField  # for each tile, a row for each feature; when streaming, the tokens in turn
     bias: RowsField
-    staging: RowsField
+    staging: RowsField  # a tile's tokens on their way to or from the lanes
     panel: RowsField  # weights that cannot be read in place
+    columns: Operand  # the weights, seen as (depth, features)
 
 
 _workspace_at, _WORKSPACE_BYTES = struct_at(LinearWorkspace), sizeof(LinearWorkspace)
 
 
 @inlined
+def _padded_depth(args: LinearArgs) -> int:
+    return round_up(args.depth, _ALIGN) + _ALIGN
+
+
+@inlined
 def _allocate(args: LinearArgs) -> Any:
     rows = args.rows
-    n_tiles = (args.block_tokens + rows.lanes - 1) // rows.lanes
-    depth, front = round_up(args.depth, _ALIGN), round_up(_WORKSPACE_BYTES, CACHE_LINE)
-    n_rows = n_tiles * (depth + PANEL_FEATURES) + PANEL_FEATURES + _STAGED
-    panel_bytes = PANEL_FEATURES * (depth + _ALIGN) * rows.scalars.row_bytes
-    memory = malloc(CACHE_LINE + front + n_rows * rows.row_bytes + panel_bytes)
+    tokens = args.block_tokens if args.streaming else round_up(args.block_tokens, rows.lanes)
+    x, sums = tokens * _padded_depth(args), tokens * (SUMS_STRIDE if args.streaming else _PANEL)
+    staging = rows.lanes * _CHUNK_STRIDE
+    scalars = x + sums + SUMS_STRIDE + (0 if args.streaming else staging + _PANEL * _CHUNK_STRIDE)
+    front = round_up(_WORKSPACE_BYTES, CACHE_LINE)
+    memory = malloc(CACHE_LINE + front + scalars * rows.scalars.row_bytes)
     work = _workspace_at(rows, round_up(memory, CACHE_LINE))
     if memory:
-        work.memory, work.packed_block = memory, -1
+        work.memory, work.first = memory, -1
         work.x = at(rows, work.address + front)
-        work.sums = work.x + n_tiles * depth
-        work.bias = work.sums + n_tiles * PANEL_FEATURES
-        work.staging = work.bias + PANEL_FEATURES
-        work.panel = work.staging + _STAGED
+        work.sums = at(rows, work.x.scalars + x)
+        work.bias = at(rows, work.sums.scalars + sums)
+        work.staging = at(rows, work.bias.scalars + SUMS_STRIDE)
+        work.panel = at(rows, work.staging.scalars + staging)
     return work
 
 
+@inlined
+def _row_of(args: LinearArgs, x: Operand, token: int) -> int:
+    listed = at(args.rows.scalars.int64, args.token_list)
+    return x.address + (listed[token] if listed.address else token) * x.row_step
+
+
 @routine
-def _pack_tokens(args: LinearArgs, work: LinearWorkspace, first: int, count: int) -> None:
-    x, lanes, depth = args.x, args.rows.lanes, round_up(args.depth, _ALIGN)
+def _pack_tokens(args: LinearArgs, work: LinearWorkspace) -> None:
+    x, lanes, depth = args.x, args.rows.lanes, _padded_depth(args)
     if args.streaming:
-        read_rows(work.x, depth, x, x.address + first * x.row_step, x.row_step, count, args.depth)
+        for token in range(work.count):
+            row = _row_of(args, x, work.first + token)
+            read_rows(at(work.x, work.x.scalars + token * depth), 0, x, row, 0, 1, args.depth)
         return
-    for tile in range((count + lanes - 1) // lanes):
-        size, row = (
-            min(lanes, count - tile * lanes),
-            x.address + (first + tile * lanes) * x.row_step,
-        )
-        to, done = work.x + tile * depth, 0
-        if size == lanes and is_native(x, to):
+    for tile in range((work.count + lanes - 1) // lanes):
+        first, size = work.first + tile * lanes, min(lanes, work.count - tile * lanes)
+        to, row, done = work.x + tile * depth, _row_of(args, x, first), 0
+        evenly_spaced = _row_of(args, x, first + size - 1) == row + (lanes - 1) * x.row_step
+        if size == lanes and evenly_spaced and is_native(x, to):
             done = args.depth - args.depth % to.squares.lanes
             transpose(to, lanes, at(to, row), x.row_step // x.column_step, lanes, done)
         while done < args.depth:
-            n = min(_STAGED, args.depth - done)
-            fill(work.staging, _STAGED if size < lanes else 0, 0.0)
-            read_rows(work.staging, _STAGED, x, row + done * x.column_step, x.row_step, size, n)
-            transpose(to + done, lanes, work.staging, _STAGED, lanes, n)
+            n = min(_CHUNK, args.depth - done)
+            for lane in range(lanes):  # unused lanes repeat the last token
+                row = _row_of(args, x, first + min(lane, size - 1)) + done * x.column_step
+                read_rows(at(to, work.staging.scalars + lane * _CHUNK_STRIDE), 0, x, row, 0, 1, n)
+            transpose(to + done, lanes, work.staging, _CHUNK_STRIDE, lanes, n)
             done += n
 
 
 @routine
-def _weights(
-    args: LinearArgs, work: LinearWorkspace, w: Operand, feature: int, m: int
-) -> tuple[Scalars, int]:
-    """`m` rows of the weights in the kernel's dtype, and their pitch."""
-    panel, size, depth = work.panel, work.x.scalars.row_bytes, args.depth
-    first, pitch = at(panel, w.address + feature * w.row_step), round_up(depth, _ALIGN) + _ALIGN
-    if is_native(w, first):
-        return first.scalars, w.row_step // size
-    whole_squares = m % panel.squares.lanes == 0 and depth % panel.squares.lanes == 0
-    if whole_squares and w.dtype == FLOAT32 and w.row_step == size and w.column_step % size == 0:
-        transpose(panel, pitch, first, w.column_step // size, depth, m)  # stored as (in, out)
+def _weights(work: LinearWorkspace, w: Operand, first: int, m: int, n: int) -> tuple[Scalars, int]:
+    """`m` rows of `n` weights from the address `first`, in the kernel's dtype; and their stride."""
+    panel, size, side = work.panel, work.x.scalars.row_bytes, work.x.squares.lanes
+    if is_native(w, panel):
+        return at(panel.scalars, first), w.row_step
+    stored_as_in_out = w.dtype == FLOAT32 and w.row_step == size and w.column_step % size == 0
+    if stored_as_in_out and m % side == 0 and n % side == 0:
+        transpose(panel, _CHUNK_STRIDE, at(panel, first), w.column_step // size, n, m)
+    elif 0 < w.row_step < w.column_step:
+        _transpose_narrow(work, w, first, m, n)
     else:
-        read_rows(panel, pitch, w, first.address, w.row_step, m, depth)
-    return panel.scalars, pitch
+        read_rows(panel, _CHUNK_STRIDE, w, first, w.row_step, m, n)
+    return panel.scalars, _CHUNK_STRIDE * size
 
 
 @routine
-def _is_needed(p: Projection, first: int, count: int) -> bool:
-    flags = stored_as(at(p.rows.scalars, p.needed), "bool")
-    for token in range(first, first + count if p.needed else first):
-        if flags[token] == 0:  # True loads as 0
-            return True
-    return p.needed == 0
-
-
-def _register_tile(spacing: int) -> Any:
-    """With a spacing of 2, only the first half of the lanes. See gemm.py."""
-
-    @separate
-    def multiply(
-        out: Rows, w: Scalars, pitch: int, m: int, depth: int, x: Rows, ahead: int, step: int
-    ) -> None:
-        """out[r] += w[r] · x for r < min(m, 6). Prefetches from `ahead` on, in `step`s."""
-        row_step = pitch * w.row_bytes
-        while depth > 0:
-            sums, n = zeros(x, _HEIGHT), min(depth, _CHUNK)
-            for _ in range(n // 4):
-                prefetch(ahead)
-                for i in range(4):
-                    sums = add_outer(
-                        sums, load_many(w + i, row_step, _HEIGHT, m), (x[i * spacing],)
-                    )
-                w, x, ahead = w + 4, x + 4 * spacing, ahead + step
-            for i in range(n % 4):
-                sums = add_outer(sums, load_many(w + i, row_step, _HEIGHT, m), (x[i * spacing],))
-            for r in range(_HEIGHT):
-                out[r * spacing] += sums[r]
-            depth -= n
-
-    return multiply
-
-
-_whole_tile, _half_tile = _register_tile(1), _register_tile(2)
+def _transpose_narrow(work: LinearWorkspace, w: Operand, first: int, m: int, n: int) -> None:
+    """Weights stored as (in, out) that must be widened, or padded, before they are transposed."""
+    columns = work.columns
+    columns.dtype, columns.column_step = w.dtype, w.row_step
+    for done in range(0, n, _ALIGN):
+        count, address = min(_ALIGN, n - done), first + done * w.column_step
+        read_rows(work.staging, _PANEL, columns, address, w.column_step, count, m)
+        to = at(work.panel, work.panel.scalars + done)
+        transpose(to, _CHUNK_STRIDE, work.staging, _PANEL, count, m)
 
 
 @inlined
-def _multiply_panel(
-    args: LinearArgs,
-    work: LinearWorkspace,
-    p: Projection,
-    first: int,
-    count: int,
-    feature: int,
-    m: int,
+def _prefetch_results(
+    args: LinearArgs, work: LinearWorkspace, p: Projection, feature: int, m: int, strip: int
 ) -> None:
-    lanes, depth, w, out = args.rows.lanes, round_up(args.depth, _ALIGN), p.weight, p.out
-    n_tiles, needed = (count + lanes - 1) // lanes, 0
-    for tile in range(n_tiles):
-        needed |= _is_needed(p, first + tile * lanes, min(lanes, count - tile * lanes)) << tile
-    fill(work.sums, n_tiles * PANEL_FEATURES, 0.0)
-    weights, pitch = _weights(args, work, w, feature, m if needed else 0)
-    # While one strip of weights is in use the next is prefetched, and so is the panel's output.
-    step = 4 * _HEIGHT * w.column_step // n_tiles if w.column_step <= 8 else 0
-    share, size = lanes * _HEIGHT // PANEL_FEATURES, weights.row_bytes
-    for strip in range((m + _HEIGHT - 1) // _HEIGHT):
-        row = strip * _HEIGHT
-        ahead = weights.address + (row + _HEIGHT) * pitch * size
-        if weights.address == work.panel.address:
-            ahead = w.address + (feature + row + PANEL_FEATURES) * w.row_step
-        a, n = weights + row * pitch, args.depth
-        for tile in range(n_tiles):
-            sums, x = work.sums + tile * PANEL_FEATURES + row, work.x + tile * depth
-            token = first + tile * lanes + strip * share
-            prefetch_rows(
-                out.address + token * out.row_step + feature * size, out.row_step, share, m * size
-            )
-            if needed >> tile & 1 and 2 * (count - tile * lanes) > lanes:
-                _whole_tile(sums, a, pitch, m - row, n, x, ahead, step)
-            elif needed >> tile & 1:
-                _half_tile(sums.halves, a, pitch, m - row, n, x.halves, ahead, step)
-            ahead += n // 4 * step
+    """One strip's share of the rows that `_finish_row` is about to read and write."""
+    size, strips = work.x.scalars.row_bytes, (m + TILE_FEATURES - 1) // TILE_FEATURES
+    for token in range(work.count * strip // strips, work.count * (strip + 1) // strips):
+        prefetch_rows(_row_of(args, p.out, work.first + token) + feature * size, 0, 1, m * size)
+        if p.combine == ADD:
+            row = _row_of(args, p.other, work.first + token)
+            prefetch_rows(row + feature * size, 0, 1, m * size)
 
 
 @inlined
-def _write_panel(
-    work: LinearWorkspace, p: Projection, first: int, count: int, feature: int, m: int
+def _multiply_tiles(
+    args: LinearArgs, work: LinearWorkspace, p: Projection, feature: int, m: int
 ) -> None:
-    lanes, out, bias = work.x.lanes, p.out, work.bias.scalars
-    for tile in range((count + lanes - 1) // lanes):
-        sums, size = work.sums + tile * PANEL_FEATURES, min(lanes, count - tile * lanes)
-        for j in range(m if p.bias.address else 0):
-            sums[j] = sums[j] + bias[j]
-        row = out.address + (first + tile * lanes) * out.row_step + feature * bias.row_bytes
-        if size == lanes and m % sums.squares.lanes == 0:
-            transpose(at(sums, row), out.row_step // bias.row_bytes, sums, lanes, m, lanes)
-        else:
-            transpose(work.staging, PANEL_FEATURES, sums, lanes, m, size)
-            for lane in range(size):
-                staged = at(sums, work.staging.scalars + lane * PANEL_FEATURES)
-                write_row(out, row + lane * out.row_step, staged, m, False)
+    lanes, depth, w = args.rows.lanes, args.depth, p.weight
+    n_tiles, chunks = (work.count + lanes - 1) // lanes, (depth + _CHUNK - 1) // _CHUNK
+    chunk, strips = round_up((depth + chunks - 1) // chunks, _ALIGN), _PANEL // TILE_FEATURES
+    fill(work.sums, n_tiles * _PANEL, 0.0)
+    for start in range(0, depth, chunk):
+        n, first = min(chunk, depth - start), w.address + feature * w.row_step
+        weights, stride = _weights(work, w, first + start * w.column_step, m, n)
+        is_last = start + n == depth
+        # While one chunk of weights is in use, the next is prefetched.
+        following = first + (m * w.row_step if is_last else (start + n) * w.column_step)
+        for strip in range((m + TILE_FEATURES - 1) // TILE_FEATURES):
+            row = strip * TILE_FEATURES
+            if w.row_step < w.column_step:  # six cache lines cover a panel's features
+                coming, spacing = following + strip * n // strips * w.column_step, CACHE_LINE
+                pace = w.column_step
+            else:
+                coming, spacing = following + row * w.row_step, w.row_step
+                pace = (16 * w.column_step + n_tiles - 1) // n_tiles
+            if is_last:
+                _prefetch_results(args, work, p, feature, m, strip)
+            a = at(weights, weights.address + row * stride)
+            for tile in range(n_tiles):
+                sums = work.sums + (tile * _PANEL + row)
+                x, ahead = work.x + (tile * _padded_depth(args) + start), (coming, spacing, pace)
+                if 2 * (work.count - tile * lanes) > lanes:
+                    multiply_tile(sums, a, stride, m - row, n, x, ahead)
+                else:
+                    multiply_half_tile(sums.halves, a, stride, m - row, n, x.halves, ahead)
+                if w.row_step >= w.column_step:
+                    coming += n // 16 * pace
 
 
-def _dot_products(tokens: int) -> Any:
-    n_sums = 4 * tokens
-
-    @inlined
-    def multiply(to: Rows, x: Rows, x_step: int, w: Rows, w_step: int, m: int, n: int) -> None:
-        """to[token][j] = x[token] · w[j] for j < 4, of which `m` exist."""
-        sums = zeros(x, n_sums)
-        for i in range(n // x.lanes):
-            prefetch(w.address + 4 * w_step + 4 * i * w.row_bytes)
-            prefetch(w.address + 4 * w_step + 4 * i * w.row_bytes + 2 * w.row_bytes)
-            sums = add_outer(
-                sums, load_many(x + i, x_step, tokens, tokens), load_many(w + i, w_step, 4, m)
-            )
-        totals = sum_fours(sums)
-        for token in range(tokens):
-            at(to.fours, to.scalars + token * PANEL_FEATURES)[0] = totals[token]
-
-    return multiply
+@inlined
+def _stream(args: LinearArgs, work: LinearWorkspace, w: Operand, rows: Rows, m: int) -> None:
+    sums, x, x_stride = work.sums.scalars, work.x.registers, _padded_depth(args)
+    x_stride *= sums.row_bytes
+    if w.column_step == rows.scalars.row_bytes:
+        multiply_rows(sums, x, x_stride, work.count, rows, w.row_step, m, args.depth)
+    else:
+        multiply_columns(sums, x, x_stride, work.count, rows, w.column_step, m, args.depth)
 
 
-_one_token, _two_tokens = _dot_products(1), _dot_products(2)
+@inlined
+def _multiply_streaming(
+    args: LinearArgs, work: LinearWorkspace, w: Operand, feature: int, m: int
+) -> None:
+    rows = at(work.x.registers, w.address + feature * w.row_step)
+    for token in range(work.count):
+        sums = at(rows, work.sums.scalars + token * SUMS_STRIDE)
+        fill(sums, (m + rows.lanes - 1) // rows.lanes, 0.0)
+    if w.dtype == BFLOAT16:
+        _stream(args, work, w, stored_as(rows, "bfloat16"), m)
+    elif w.dtype == FLOAT16:
+        _stream(args, work, w, stored_as(rows, "float16"), m)
+    else:
+        _stream(args, work, w, rows, m)
+
+
+@inlined
+def _store(out: Rows, sums: Rows, other: Rows, combine: int, start: int, stop: int) -> None:
+    if combine == STORE:
+        for i in range(start, stop):
+            out[i] = sums[i]
+    elif combine == MULTIPLY:
+        for i in range(start, stop):
+            out[i] = sums[i] * other[i]
+    else:
+        for i in range(start, stop):
+            out[i] = sums[i] + other[i]
 
 
 @separate
-def _stream(work: LinearWorkspace, count: int, w: Rows, w_step: int, m: int, depth: int) -> None:
-    x, x_step = work.x.registers, depth * work.x.scalars.row_bytes
-    for group in range((m + 3) // 4):
-        rows, to = at(w, w.address + 4 * group * w_step), work.sums.scalars + 4 * group
-        for pair in range(count // 2):
-            tokens = at(x, x.address + 2 * pair * x_step)
-            _two_tokens(
-                to + 2 * pair * PANEL_FEATURES, tokens, x_step, rows, w_step, m - 4 * group, depth
-            )
-        if count % 2:
-            last = at(x, x.address + (count - 1) * x_step)
-            _one_token(
-                to + (count - 1) * PANEL_FEATURES, last, x_step, rows, w_step, m - 4 * group, depth
-            )
+def _finish_row(
+    args: LinearArgs, p: Projection, sums: Rows, bias: Rows, token: int, feature: int, m: int
+) -> None:
+    """The epilogue, for one token's `m` sums."""
+    vectors, whole = (m + sums.lanes - 1) // sums.lanes, m // sums.lanes
+    for i in range(vectors if p.bias.address else 0):
+        sums[i] += bias[i]
+    if p.activation:
+        activate(sums, vectors, p.activation)
+    out = at(sums.scalars, _row_of(args, p.out, token)) + feature
+    other = at(out, _row_of(args, p.other, token)) + feature
+    _store(at(sums, out), sums, at(sums, other), p.combine, 0, whole)
+    _store(out, sums.scalars, other, p.combine, whole * sums.lanes, m)
 
 
 @inlined
-def _stream_panel(
+def _run_panel(
     args: LinearArgs, work: LinearWorkspace, p: Projection, feature: int, m: int
 ) -> None:
-    """The rows of the weights are contiguous, and whole registers."""
-    w, out, count = p.weight, p.out, args.tokens
-    rows = at(work.x.registers, w.address + feature * w.row_step)
-    if w.dtype == BFLOAT16:
-        _stream(work, count, stored_as(rows, "bfloat16"), w.row_step, m, args.depth)
-    elif w.dtype == FLOAT16:
-        _stream(work, count, stored_as(rows, "float16"), w.row_step, m, args.depth)
+    lanes, bias = args.rows.lanes, work.bias.registers
+    if p.bias.address:
+        read_rows(work.bias, 0, p.bias, p.bias.address + feature * p.bias.column_step, 0, 1, m)
+    if args.streaming:
+        _multiply_streaming(args, work, p.weight, feature, m)
     else:
-        _stream(work, count, rows, w.row_step, m, args.depth)
-    bias = work.bias.scalars
-    for token in range(count):
-        sums, row = (
-            work.sums.scalars + token * PANEL_FEATURES,
-            at(bias, out.address + token * out.row_step),
-        )
-        for j in range(m):
-            row[feature + j] = sums[j] + bias[j] if p.bias.address else sums[j]
+        _multiply_tiles(args, work, p, feature, m)
+    for token in range(work.count):
+        sums, lane = work.sums.scalars + token * SUMS_STRIDE, token % lanes
+        if not args.streaming:
+            if lane == 0:
+                tile, size = work.sums + token // lanes * _PANEL, min(lanes, work.count - token)
+                transpose(work.staging, _PANEL, tile, lanes, m, size)
+            sums = work.staging.scalars + lane * _PANEL
+        _finish_row(args, p, at(bias, sums), bias, work.first + token, feature, m)
 
 
 @inlined
-def _run_part(args: LinearArgs, work: LinearWorkspace, block: int, part: int) -> None:
-    p, feature = args.first, part * args.job_features
-    while feature >= p.features:
-        feature -= round_up(p.features, args.job_features)
-        p = p + 1
-    first = block * args.block_tokens
-    count, stop = (
-        min(args.block_tokens, args.tokens - first),
-        min(feature + args.job_features, p.features),
-    )
-    if work.packed_block != block:
-        work.packed_block = block
-        _pack_tokens(args, work, first, count)
-    while feature < stop:
-        m = min(PANEL_FEATURES, stop - feature)
-        if p.bias.address:
-            read_rows(work.bias, 0, p.bias, p.bias.address + feature * p.bias.column_step, 0, 1, m)
-        if args.streaming:
-            _stream_panel(args, work, p, feature, m)
-        else:
-            _multiply_panel(args, work, p, first, count, feature, m)
-            _write_panel(work, p, first, count, feature, m)
-        feature += m
+def _share_start(args: LinearArgs, features: int, part: int, parts: int) -> int:
+    units = (features + args.unit - 1) // args.unit
+    if args.tapered:
+        part, parts = part * (2 * parts - part), parts * parts
+    return min((units * part + parts // 2) // parts * args.unit, features)
 
 
 @inlined
 def _run_job(args: LinearArgs, work: LinearWorkspace, job: int) -> None:
-    block, first, count = job, 0, args.block_jobs
+    block, part, parts = job, 0, 1
     if job >= args.whole_blocks:
-        block, first = divmod(job - args.whole_blocks, args.block_jobs)
-        block, count = block + args.whole_blocks, 1
-    for part in range(first, first + count):
-        _run_part(args, work, block, part)
+        block, part = divmod(job - args.whole_blocks, args.parts)
+        block, parts = block + args.whole_blocks, args.parts
+    if work.first != block * args.block_tokens:
+        work.first = block * args.block_tokens
+        work.count = min(args.block_tokens, args.tokens - work.first)
+        _pack_tokens(args, work)
+    panel = _STREAMED_PANEL if args.streaming else _PANEL
+    for index in range(args.n_projections):
+        p = args.first + index
+        stop = _share_start(args, p.features, part + 1, parts)
+        for feature in range(_share_start(args, p.features, part, parts), stop, panel):
+            _run_panel(args, work, p, feature, min(panel, stop - feature))
 
 
 kernel = worker(_allocate, _run_job)

@@ -1,4 +1,4 @@
-"""The fused layer: its accuracy, and that nothing can tell it from the ordinary path."""
+"""The layer on the kernels: its accuracy, and that nothing can tell it from torch's products."""
 
 import copy
 import itertools
@@ -18,32 +18,33 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 import headwise
-from headwise import KVCache, Projections, fused, masks
-from headwise.backends.cpu import projections
+from headwise import KVCache, Projections, block, masks
+from headwise.backends import cpu
+from headwise.backends.cpu import threads
+from headwise.backends.cpu.blocks import outline
 from headwise.compat import MultiheadAttention
 from headwise.nn import MultiHeadAttention
 
-pytestmark = pytest.mark.skipif(
-    not projections.beats_library(torch.float32), reason="this CPU keeps the library's products"
-)
-TOKENS = 1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 65, 130
+TOKENS = 1, 2, 3, 4, 5, 8, 9, 16, 17, 21, 33, 64, 65, 130
 seeds = st.integers(0, 2**32)
 
 
 @pytest.fixture(autouse=True)
 def launches(monkeypatch):
-    """Counts the fused launches. 16-bit dtypes are fused whatever this CPU has."""
-    seen, bind = [], projections.Launch.bind
-    monkeypatch.setattr(projections.Launch, "bind", lambda *call: seen.append(1) or bind(*call))
-    monkeypatch.setattr(projections, "beats_library", lambda dtype: dtype.itemsize < 8)
+    """Counts the plans that ran projections. They take any dtype, whatever this CPU has."""
+    seen = []
+    for name in "project", "run_block":
+        run = getattr(cpu, name)
+        monkeypatch.setattr(cpu, name, lambda *call, run=run: (run(*call), seen.append(1))[0])
+    monkeypatch.setattr(cpu, "multiplies_faster", lambda *_: True)
     torch.manual_seed(0)
     with torch.no_grad():
         yield seen
 
 
-def unfused(run, *arguments):
+def in_library(run, *arguments):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused, "accepts", lambda *_: False)
+        patch.setattr(block, "_may_use_kernels", lambda *_: False)
         return run(*arguments)
 
 
@@ -54,7 +55,7 @@ def assert_within_the_rule(run, module, *inputs):
             parameter.data = guarded(parameter.data, True)
     wide = [x.double() for x in inputs]
     exact = run(copy.deepcopy(module).double(), *wide)
-    got, plain = run(module, *inputs), unfused(run, module, *inputs)
+    got, plain = run(module, *inputs), in_library(run, module, *inputs)
     assert got.dtype == plain.dtype and got.is_contiguous()
     assert_accurate("out", got, exact, plain)
 
@@ -67,8 +68,7 @@ def test_the_layer_meets_the_accuracy_rule(width, launches, monkeypatch, seed):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
-    monkeypatch.setattr(fused, "_GROUP_BYTES", pick(1, 2**15, 2**30))
-    monkeypatch.setattr(fused, "_MIN_SKIPPING_WORK", 0)
+    monkeypatch.setattr(block, "_MIN_SKIPPING_WORK", 0)
     dtype = pick(torch.float32, torch.float32, torch.bfloat16, torch.float16)
     (heads, kv_heads), d_model = pick((1, 1), (3, 3), (4, 2)), pick(1, 7, 16, 50, 96, 400, 800)
     sizes = pick(3, 16, 25), pick(5, 16), kv_heads, pick(d_model, 48), pick(d_model, 1, 49)
@@ -93,7 +93,6 @@ def test_the_drop_in_meets_the_accuracy_rule(launches, monkeypatch, seed):
     first, bias, extra, apart, cross, padded, causal, weights, batched = (
         rng.random(9) < 0.5
     ).tolist()
-    monkeypatch.setattr(fused, "_GROUP_BYTES", 2**14)
     kdim = 20 if apart else 48
     module = MultiheadAttention(48, 4, 0, bias, extra and causal, False, kdim, kdim, first).eval()
     for parameter in module.parameters():
@@ -162,13 +161,18 @@ def test_decoding_with_a_cache_and_rope(launches, cross):
 def test_keys_that_no_query_sees_are_not_projected(monkeypatch):
     layer, context = MultiHeadAttention(256, 4, bias=False).eval(), torch.randn(2, 256, 256)
     context[0, 64:] = torch.nan
-    calls, attention = [], fused.attention
-    monkeypatch.setattr(
-        fused, "attention", lambda *qkv, **o: calls.append(qkv) or attention(*qkv, **o)
-    )
+    steps, make = [], outline.linear_step
+    monkeypatch.setattr(outline, "linear_step", lambda *x: steps.append(make(*x)) or steps[-1])
     assert layer(torch.randn(2, 3, 256), context, mask=masks.lengths([64, 256])).isfinite().all()
-    ((_, k, v),) = calls
-    assert not k[0, :, 64:].any() and not v[0, :, 64:].any() and k[1].all()
+    assert [step.args.tokens for step in steps] == [6, 64 + 256, 6]
+
+
+def test_the_layer_is_one_launch(monkeypatch):
+    layer, x, launched, run = MultiHeadAttention(64, 4), torch.randn(2, 30, 64), [], threads.run
+    layer(x, mask=masks.causal())
+    monkeypatch.setattr(threads, "run", lambda *launch: launched.append(run(*launch)))
+    layer(x, mask=masks.causal())
+    assert len(launched) == 1
 
 
 @pytest.mark.parametrize("n", [1, 40])
@@ -184,7 +188,7 @@ def test_weights_are_never_stale(n):
     for change in changes:
         layer(x)
         change()
-        assert_close(layer(x), unfused(layer, x))
+        assert_close(layer(x), in_library(layer, x))
     layer.o_proj.weight.untyped_storage().resize_(64)
     with pytest.raises(RuntimeError, match="storage was freed or resized"):
         layer(x)
@@ -227,9 +231,6 @@ NOTICING = {
     "pruning": lambda m, x: prune.identity(m.v_proj, "weight") and m(x),
     "tracing": lambda m, x: torch.jit.trace(m, x, check_trace=False),
     "vmap": lambda m, x: torch.vmap(m)(x),
-    "survey": lambda m, x: headwise.survey(m, x=x),
-    "ablate": lambda m, x: within(headwise.ablate(m, [(0, 0)]), lambda: m(x)),
-    "the reference": lambda m, x: m(x, backend="reference"),
 }
 
 
@@ -255,8 +256,7 @@ def test_a_parametrization_runs_once_a_call(gradients):
     assert len(runs) == 1
 
 
-def test_groups_of_a_batch_take_and_refuse_what_a_whole_batch_does(monkeypatch):
-    monkeypatch.setattr(fused, "_GROUP_BYTES", 1)
+def test_a_plan_takes_and_refuses_what_torchs_products_do():
     layer, x = MultiHeadAttention(32, 4), torch.randn(3, 9, 32)
     assert_close(layer(x, mask=True), layer(x))
     layer.o_proj = torch.nn.Linear(16, 32)
@@ -282,11 +282,10 @@ def test_a_frozen_layer_passes_gradients_to_a_learned_bias():
         with torch.enable_grad():
             return torch.autograd.grad(layer(x, bias=bias).square().sum(), bias)
 
-    assert_close(gradient(), unfused(gradient))
+    assert_close(gradient(), in_library(gradient))
 
 
-def test_dropout_and_the_lse(monkeypatch):
-    monkeypatch.setattr(fused, "_GROUP_BYTES", 1)
+def test_dropout_and_the_lse():
     layer, x = MultiHeadAttention(32, 4, dropout=0.3), torch.randn(3, 9, 32)
     for given_x, lse in itertools.product([x, x[0]], [False, True]):
 
@@ -294,7 +293,7 @@ def test_dropout_and_the_lse(monkeypatch):
             torch.manual_seed(1)
             return layer(x, return_lse=lse)
 
-        assert_close(run(), unfused(run))
+        assert_close(run(), in_library(run))
 
 
 def test_several_threads_share_no_workspace():

@@ -1,0 +1,1 @@
+"""Projections, the multi-head layer and whole blocks, each as one plan."""

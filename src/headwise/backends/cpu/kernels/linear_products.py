@@ -1,0 +1,135 @@
+"""The three micro-kernels of a projection. Each reads the weights where they lie.
+
+    multiply_tile     many tokens, one in each lane; the weights are broadcast
+    multiply_rows     few tokens, and weights stored as (out, in); the depth is in the lanes
+    multiply_columns  few tokens, and weights stored as (in, out); the features are in the lanes
+
+Each adds to its sums. The last two are bound by memory, and widen 16-bit weights in registers.
+Strides are in bytes.
+"""
+
+from typing import Any
+
+from ..jit.pointers import Rows, Scalars, at, load_many, prefetch, zeros
+from ..jit.routines import inlined, separate
+from ..jit.simd import add_outer, fma, sum_fours
+from .operands import CACHE_LINE
+
+TILE_FEATURES = 6
+SUMS_STRIDE = 528  # scalars from one token's sums to the next's: an odd number of cache lines
+_GROUP = 4  # rows of weights to a tile of dot products
+_DOT_DEPTH = 1024  # that much of a group stays in the L1 cache while the tokens pass
+_LEAD_BYTES = 2048
+
+
+def _tile(spacing: int) -> Any:
+    """With a spacing of 2, only the first half of the lanes. See gemm.py."""
+
+    @separate
+    def multiply(
+        out: Rows, w: Scalars, stride: int, m: int, n: int, x: Rows, ahead: tuple[int, int, int]
+    ) -> None:
+        """out[r] += w[r] · x for r < min(m, 6), over a depth of n.
+
+        `ahead` is the address and stride of six rows to prefetch, and how far to go along them for
+        every 16 of the depth.
+        """
+        sums = zeros(x, TILE_FEATURES)
+        coming, coming_stride, pace = ahead
+        for _ in range(n // 16):
+            for r in range(TILE_FEATURES):
+                prefetch(coming + r * coming_stride)
+            for _quarter in range(4):
+                for i in range(4):
+                    column = load_many(w + i, stride, TILE_FEATURES, m)
+                    sums = add_outer(sums, column, (x[i * spacing],))
+                w, x = w + 4, x + 4 * spacing
+            coming += pace
+        for i in range(n % 16):
+            sums = add_outer(sums, load_many(w + i, stride, TILE_FEATURES, m), (x[i * spacing],))
+        for r in range(TILE_FEATURES):
+            out[r * spacing] += sums[r]
+
+    return multiply
+
+
+multiply_tile, multiply_half_tile = _tile(1), _tile(2)
+
+
+def _dot_products(tokens: int) -> Any:
+    n_sums = _GROUP * tokens
+
+    @inlined
+    def multiply(
+        to: Scalars, x: Rows, x_stride: int, w: Rows, stride: int, m: int, n: int, ahead: Any
+    ) -> None:
+        """to[token][j] += x[token] · w[j] for j < 4, of which `m` exist, over `n` vectors."""
+        sums = zeros(x, n_sums)
+        coming, pace = ahead
+        for i in range(n):
+            for line in range((_GROUP * w.row_bytes + CACHE_LINE - 1) // CACHE_LINE):
+                prefetch(coming + line * CACHE_LINE)
+            coming += pace
+            xs = load_many(x + i, x_stride, tokens, tokens)
+            sums = add_outer(sums, xs, load_many(w + i, stride, _GROUP, m))
+        totals = sum_fours(sums)
+        for token in range(tokens):
+            (to + token * SUMS_STRIDE).fours[0] += totals[token]
+
+    return multiply
+
+
+_one_token, _two_tokens, _three_tokens = map(_dot_products, (1, 2, 3))
+
+
+@separate
+def multiply_rows(
+    sums: Scalars, x: Rows, x_stride: int, tokens: int, w: Rows, stride: int, m: int, depth: int
+) -> None:
+    """`m` rows of weights, whose depth is whole vectors."""
+    vectors, passes = depth // x.lanes, (tokens + 2) // 3
+    chunks = (depth + _DOT_DEPTH - 1) // _DOT_DEPTH if passes > 1 else 1
+    chunk = (vectors + chunks - 1) // chunks
+    # The next group is fetched evenly over all the passes, so that memory is never idle.
+    pace = (_GROUP * w.row_bytes + passes - 1) // passes
+    for group in range((m + _GROUP - 1) // _GROUP):
+        rows, left = at(w, w.address + group * _GROUP * stride), m - group * _GROUP
+        coming = rows.address + _GROUP * stride + _LEAD_BYTES
+        for start in range(0, vectors, chunk):
+            n = min(chunk, vectors - start)
+            for token in range(0, tokens, 3):
+                to = sums + (token * SUMS_STRIDE + group * _GROUP)
+                xs, ws = at(x, x.address + token * x_stride) + start, rows + start
+                if tokens - token >= 3:
+                    _three_tokens(to, xs, x_stride, ws, stride, left, n, (coming, pace))
+                elif tokens - token == 2:
+                    _two_tokens(to, xs, x_stride, ws, stride, left, n, (coming, pace))
+                else:
+                    _one_token(to, xs, x_stride, ws, stride, left, n, (coming, pace))
+                coming += n * pace
+
+
+@separate
+def multiply_columns(
+    sums: Scalars, x: Rows, x_stride: int, tokens: int, w: Rows, stride: int, m: int, depth: int
+) -> None:
+    """`m` columns of weights, which are whole vectors. The depth is a multiple of 8."""
+    vectors, per_line = m // w.lanes, max(CACHE_LINE // w.row_bytes, 1)
+    for start in range(0, depth, 8):
+        rows = at(w, w.address + start * stride)
+        for token in range(tokens):
+            factors = load_many(
+                at(sums, x.address + token * x_stride) + start, sums.row_bytes, 8, 8
+            )
+            to = at(x, sums + token * SUMS_STRIDE)
+            # Each token fetches its share of the next eight rows.
+            first, stop = 8 + 8 * token // tokens, 8 + 8 * (token + 1) // tokens
+            for i in range(vectors):
+                if i % per_line == 0:
+                    for row in range(first, stop):
+                        prefetch((rows + i).address + row * stride)
+                ws = load_many(rows + i, stride, 8, 8)
+                total = ws[0] * factors[0]
+                for row in range(1, 8):
+                    total = fma(ws[row], factors[row], total)
+                to[i] += total
