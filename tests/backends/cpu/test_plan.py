@@ -134,8 +134,8 @@ def python_step(n_jobs, run_job):
             run_job(job)
 
     entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(kernel)
-    found = Kernel(ctypes.cast(entry, ctypes.c_void_p).value, entry)
-    step = plan.Step(found, KernelArgs(n_jobs=n_jobs), 2**22)
+    step = plan.Step("driver", "float32", KernelArgs(n_jobs=n_jobs), 2**22)
+    step.kernel = Kernel(ctypes.cast(entry, ctypes.c_void_p).value, entry)
     step.referenced.append(entry)
     return step
 

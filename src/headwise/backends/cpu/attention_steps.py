@@ -7,7 +7,6 @@ import numpy as np
 
 from headwise.backends.cpu import isa, packing, schedule, threads
 from headwise.backends.cpu.abi import ForwardArgs
-from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import Buffer, address, operand
 from headwise.backends.cpu.plan import Step, Workspace
 from headwise.core import arrays
@@ -32,7 +31,7 @@ def attention_steps(
     args.splits, params.job_heads, args.n_blocks = jobs.splits, jobs.job_heads, jobs.n_blocks
     params.block_rows, params.key_block = jobs.block_rows, jobs.key_block
     slow = schedule.is_slow(1, sizes, problem.terms, itemsize, n_threads)
-    step = Step(disk_cache.load(jobs.kernel, q), args, work, slow)
+    step = Step(jobs.kernel, arrays.dtype_name(q), args, work, slow)
     step.referenced = referenced
     for field, x in (params.q, q), (params.k, problem.k), (params.v, problem.v):
         if type(x) is Buffer:
@@ -53,7 +52,7 @@ def attention_steps(
     )
     combined = ForwardArgs.from_buffer_copy(args)
     combined.n_jobs = math.prod(sizes.rows)
-    combine = Step(disk_cache.load("combine", q), combined, jobs.splits * args.split_step)
+    combine = Step("combine", step.dtype, combined, jobs.splits * args.split_step)
     combine.places = step.places
     return [step, combine]
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from headwise import masks, reference
 from headwise.backends import cpu, verification
-from headwise.backends.cpu import isa, packing, projections
+from headwise.backends.cpu import isa, packing
+from headwise.backends.cpu.blocks import checks as block_checks
 from headwise.backends.cpu.jit import disk_cache
 from headwise.core import arrays, problem, summary
 from headwise.core.arrays import Array
@@ -45,7 +46,7 @@ class Finding(NamedTuple):
 
 
 class Case(NamedTuple):
-    compare: Callable[[str], Iterator[Comparison]]  # given the kernel's dtype
+    compare: Callable[[str], Iterator[tuple[str, Array, np.ndarray, str]]]  # given the dtype
     dtypes: tuple[str, ...] = ("float32", "float64")
     in_inference: bool = False  # whether an accelerated model may need it
     needs_torch: bool = False
@@ -215,14 +216,6 @@ def _summarize(dtype: str) -> Iterator[Comparison]:
         yield Comparison(name, getattr(found, name), exact, dtype)
 
 
-def _linear(dtype: str) -> Iterator[Comparison]:
-    weight, bias = _normal(dtype, 200, 48, seed=0), _normal(dtype, 200, seed=1)
-    for tokens in 2, 150:
-        x, out = _normal(dtype, tokens, 48, seed=2), np.empty((tokens, len(weight)), dtype)
-        projections.project(x, tokens, [projections.Linear(weight, bias, len(weight))], [out])
-        yield Comparison("output", out, x.astype(np.float64) @ weight.T + bias, dtype)
-
-
 _WITH_BFLOAT16 = "float32", "float64", "bfloat16"
 
 # By the kernel's file in kernels/.
@@ -231,7 +224,9 @@ CASES = {
     "decode": Case(partial(_forward, _FEW_QUERIES), _WITH_BFLOAT16, in_inference=True),
     "combine": Case(_combine, in_inference=True),
     "scan": Case(_scan, in_inference=True),
-    "linear": Case(_linear, ("float32",), in_inference=True),
+    "driver": Case(_combine, in_inference=True),  # split-K is a plan of two steps
+    "linear": Case(block_checks.linear, ("float32",), in_inference=True),
+    "rowwise": Case(block_checks.rowwise, ("float32",), in_inference=True),
     "function_scan": Case(_function_scan, needs_torch=True),
     "backward": Case(_backward, _WITH_BFLOAT16),
     "jvp": Case(_jvp),

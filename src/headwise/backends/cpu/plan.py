@@ -23,7 +23,6 @@ from headwise.core.mask import Mask
 from headwise.core.options import Options
 
 WORKSPACE = 0  # the slot of the workspace's address. The call's arrays have the slots from 1 on
-FLOAT32 = np.empty(0, np.float32)  # stands for the inputs of a kernel that has no other form
 
 _ALIGNMENT = 64
 _MAX_CACHED = 512
@@ -36,8 +35,11 @@ Cached = TypeVar("Cached")
 class Step:
     """One launch. `work` is roughly its multiply-adds, and a `slow` one can be interrupted."""
 
-    def __init__(self, kernel: disk_cache.Kernel, args: KernelArgs, work: int, slow: bool = False):
-        self.kernel, self.args, self.work, self.slow = kernel, args, work, slow
+    def __init__(
+        self, kernel: str, dtype: str, args: KernelArgs, work: int, slow: bool = False
+    ) -> None:
+        self.kernel, self.dtype = disk_cache.load_for(kernel, dtype), dtype
+        self.args, self.work, self.slow = args, work, slow
         self.places: list[tuple[int, int, int]] = []  # a word of args, a slot, and bytes to add
         self.referenced: list[Any] = []  # what args points to, besides the call's arrays
 
@@ -83,7 +85,7 @@ class Plan:
         if len(steps) > 1 and not is_long:
             driver = DriverArgs(n_jobs=n_threads, n_steps=len(steps), yield_thread=_yield_thread())
             image[: ctypes.sizeof(driver)] = bytes(driver)
-            self._launches = [(disk_cache.load("driver", FLOAT32), 0, n_threads, False)]
+            self._launches = [(disk_cache.load_for("driver", steps[0].dtype), 0, n_threads, False)]
         self._image, self._words = image, ctypes.c_int64 * (len(image) // 8)
         self._workspace_bytes = workspace_bytes
         self.referenced = [x for step in steps for x in step.referenced]

@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+from collections import OrderedDict
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import headwise
 from headwise.backends import cpu
-from headwise.backends.cpu import schedule, threads
+from headwise.backends.cpu import plan, schedule, threads
 from headwise.core import problem
 from headwise.core.options import Options
 from headwise.core.sizes import Sizes
@@ -80,6 +81,7 @@ def test_the_call_finishes_if_the_users_handler_does_not_raise(monkeypatch):
     x, heard = np.random.default_rng(0).standard_normal((6000, 64), np.float32), []
     expected = headwise.attention(x, x, x)
     monkeypatch.setattr(schedule, "SLOW_WORK", 1)
+    monkeypatch.setattr(plan, "_cache", OrderedDict())
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)

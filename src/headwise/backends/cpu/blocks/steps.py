@@ -8,9 +8,8 @@ import numpy as np
 from headwise.backends.cpu import isa, schedule, threads
 from headwise.backends.cpu.blocks import abi
 from headwise.backends.cpu.blocks.abi import LinearArgs, RowwiseArgs
-from headwise.backends.cpu.jit import disk_cache
 from headwise.backends.cpu.operands import Buffer, address
-from headwise.backends.cpu.plan import FLOAT32, Step
+from headwise.backends.cpu.plan import Step
 from headwise.core.blocks import Activation, Linear, Norm
 from headwise.core.errors import Unsupported
 
@@ -65,9 +64,7 @@ def linear_step(x: Buffer, products: list[Product], listed: np.ndarray | None) -
     features = [w.shape[0] for w in matrices]
     work = (tokens + _READ_WORK) * depth * sum(features)
     n_threads, width = threads.worth(work), isa.current()
-    step = Step(
-        disk_cache.load("linear", FLOAT32), args, work, work > n_threads * schedule.SLOW_WORK
-    )
+    step = Step("linear", "float32", args, work, work > n_threads * schedule.SLOW_WORK)
     _list_tokens(step, listed)
     step.bind(args.x, _as_rows(x))
     for field, product, w in zip((args.first, args.second, args.third), products, matrices):  # noqa: B905
@@ -113,7 +110,7 @@ def rowwise_step(
     args = RowwiseArgs(tokens=tokens, entry_tokens=n, heads=heads, size=size, limit=limit)
     args.job_tokens = max(1, _JOB_ELEMENTS // (heads * size))
     args.n_jobs = -(-tokens // args.job_tokens)
-    step = Step(disk_cache.load("rowwise", FLOAT32), args, _ROWWISE_WORK * tokens * heads * size)
+    step = Step("rowwise", "float32", args, _ROWWISE_WORK * tokens * heads * size)
     _list_tokens(step, listed)
     for field, array in (args.x, x), (args.out, out), (args.residual, residual):
         step.bind(field, array and _with_heads(array))

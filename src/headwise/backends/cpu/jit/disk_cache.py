@@ -20,7 +20,7 @@ from . import cache_folder, fingerprint, linker
 _FORWARD = "prefill", "decode"
 # Small, and needed only by some masks and shapes. They come with a forward kernel, so that none of
 # those ever waits for the compiler.
-_COMPANIONS = "combine", "scan"
+_COMPANIONS = "combine", "driver", "scan"
 _WITH_BFLOAT16 = "prefill", "decode", "backward"
 _CHECKS = "headwise.backends.cpu.checks"  # imported by name: it makes calls, which come back here
 
