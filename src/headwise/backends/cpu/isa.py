@@ -13,11 +13,6 @@ class Isa(NamedTuple):
     key_block: int  # keys per score tile, which with its queries should stay in the L1 cache
     few_rows: int  # up to this many query rows per KV head, the decode kernel is the faster
 
-    @property
-    def few_tokens(self) -> int:
-        """Up to this many, a projection takes dot products instead of filling a tile's lanes."""
-        return 20 if self.register_bytes < 64 else 32
-
     def lanes(self, itemsize: int) -> int:
         """Queries per tile."""
         return self.register_bytes * self.tile_registers // itemsize

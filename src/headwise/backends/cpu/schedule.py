@@ -20,6 +20,7 @@ _MAX_BATCH = 12
 _MAX_JOB_HEADS = 8
 _SPLIT_ROWS = 64  # up to this many rows for a KV head, split-K cuts the keys
 _MAX_BLOCK_TOKENS = 128  # a chunk of their depth stays in the L2 cache beside the weights
+_MAX_STREAMED_TOKENS = 64
 _PARTS_PER_THREAD = 4
 _MIN_JOB_FEATURES = 48
 SLOW_WORK = 2**33  # multiply-adds in float32 that take one core about a quarter of a second
@@ -157,6 +158,18 @@ def plan_summary(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> PartsPl
     parts = _fewest_parts(math.prod(sizes.lead) * sizes.heads, threads, _ceil(rows, lanes))
     wanted = 8 * parts if parts > 1 else 1
     return PartsPlan(_block_rows(rows, 2 * sizes.d_k * itemsize, lanes, wanted), parts)
+
+
+def streams_faster(tokens: int, isa: Isa, plain_rows: bool) -> bool:
+    """Whether the micro-kernels for few tokens beat tiles, some of whose lanes would be empty.
+
+    Dot products with `plain_rows` of float32 reach nine tenths of a full tile's speed. Widening the
+    weights, or reading them by columns, leaves little more than half.
+    """
+    lanes = isa.lanes(4)
+    if plain_rows and tokens <= _MAX_STREAMED_TOKENS:
+        return tokens <= lanes or tokens < 0.9 * _round_up(tokens, lanes)
+    return tokens <= 0.75 * lanes
 
 
 def plan_linear(tokens: int, features: int, isa: Isa, threads: int, streaming: bool) -> LinearPlan:

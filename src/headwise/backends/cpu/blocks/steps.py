@@ -80,7 +80,9 @@ def linear_step(x: Buffer, products: list[Product], listed: np.ndarray | None) -
             step.bind(field.other, _as_rows(other))
             field.combine = abi.ADD if product.residual else abi.MULTIPLY
 
-    args.streaming = tokens <= width.few_tokens and depth % 16 == 0 and all(map(_streams, matrices))
+    can_stream = depth % 16 == 0 and all(map(_streams, matrices))
+    plain_rows = all(w.strides[1] == 4 == w.dtype.itemsize for w in matrices)
+    args.streaming = can_stream and schedule.streams_faster(tokens, width, plain_rows)
     jobs = schedule.plan_linear(tokens, max(features), width, n_threads, bool(args.streaming))
     args.tapered, args.unit = True, 16 if args.streaming else math.lcm(6, width.register_bytes // 4)
     if args.streaming and matrices[0].strides[0] < matrices[0].strides[1]:

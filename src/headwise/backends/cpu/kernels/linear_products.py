@@ -12,7 +12,7 @@ from typing import Any
 
 from ..jit.pointers import Rows, Scalars, at, load_many, prefetch, zeros
 from ..jit.routines import inlined, separate
-from ..jit.simd import add_outer, fma, sum_fours
+from ..jit.simd import add_outer, fma, primitive, sum_fours
 from .operands import CACHE_LINE
 
 TILE_FEATURES = 6
@@ -39,12 +39,10 @@ def _tile(spacing: int) -> Any:
         for _ in range(n // 16):
             for r in range(TILE_FEATURES):
                 prefetch(coming + r * coming_stride)
-            for _quarter in range(4):
-                for i in range(4):
-                    column = load_many(w + i, stride, TILE_FEATURES, m)
-                    sums = add_outer(sums, column, (x[i * spacing],))
-                w, x = w + 4, x + 4 * spacing
-            coming += pace
+            for i in range(16):
+                column = load_many(w + i, stride, TILE_FEATURES, m)
+                sums = add_outer(sums, column, (x[i * spacing],))
+            w, x, coming = w + 16, x + 16 * spacing, coming + pace
         for i in range(n % 16):
             sums = add_outer(sums, load_many(w + i, stride, TILE_FEATURES, m), (x[i * spacing],))
         for r in range(TILE_FEATURES):
@@ -54,6 +52,16 @@ def _tile(spacing: int) -> Any:
 
 
 multiply_tile, multiply_half_tile = _tile(1), _tile(2)
+
+
+@primitive
+def _by_token(_: Any, sums: Any) -> Any:
+    """Reorder a tuple of sums from [row of weights][token] to [token][row of weights]."""
+    tokens = len(sums) // _GROUP
+    order = [row * tokens + token for token in range(tokens) for row in range(_GROUP)]
+    return sums, lambda context, builder, values: context.make_tuple(
+        builder, sums, [builder.extract_value(values, index) for index in order]
+    )
 
 
 def _dot_products(tokens: int) -> Any:
@@ -71,8 +79,9 @@ def _dot_products(tokens: int) -> Any:
                 prefetch(coming + line * CACHE_LINE)
             coming += pace
             xs = load_many(x + i, x_stride, tokens, tokens)
-            sums = add_outer(sums, xs, load_many(w + i, stride, _GROUP, m))
-        totals = sum_fours(sums)
+            # In this order one vector of weights is live at a time, and 16 registers suffice.
+            sums = add_outer(sums, load_many(w + i, stride, _GROUP, m), xs)
+        totals = sum_fours(_by_token(sums))
         for token in range(tokens):
             (to + token * SUMS_STRIDE).fours[0] += totals[token]
 
