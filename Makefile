@@ -6,7 +6,7 @@ export TEXT
 # `emulate` and `test-floors` keep what they download here. See docs/platforms.md.
 CACHE ?= build
 FLOORS := $(abspath $(CACHE))/floors
-FLOORS_TESTS ?= -k 'not avx512 and not neon' tests/autograd tests/cli tests/compat \
+FLOORS_TESTS ?= -k 'not avx512 and not neon' tests/autograd tests/cli tests/compat tests/takeover \
 	tests/compatibility tests/heads tests/tutorial tests/core tests/portable \
 	tests/backends/cpu/test_accuracy.py $(patsubst %,tests/test_%.py,cache functional layer masks nn)
 

@@ -34,7 +34,7 @@ from transformers.models.auto import modeling_auto
 import headwise
 import headwise.compat.transformers
 from headwise import hooks
-from headwise.compat.acceleration import accelerated, attention_modules
+from headwise.takeover.acceleration import accelerated, attention_modules
 
 PAGE = Path(__file__).parent.parent / "docs" / "architectures.md"
 RESULTS_HEADING = "## Results"

@@ -15,6 +15,17 @@ _MOVED = {
     "heads.layers": "heads.recording.layers Effects Layer Layers",
     "heads.model_inputs": "heads.recording.sources Sources",
     "heads.output_projection": "heads.recording.output_projection OutputProjection",
+    "compat.acceleration": "takeover.old_pickles _warn_if_idle",
+    "compat.adapters": "",
+    "compat.adapters.deberta": "takeover.old_pickles DebertaEncoder=deberta/DebertaEncoder "
+    "DisentangledSelfAttention=deberta/DisentangledSelfAttention",
+    "compat.adapters.deberta_v2": "takeover.old_pickles "
+    "DebertaV2Encoder=deberta_v2/DebertaV2Encoder "
+    "DisentangledSelfAttention=deberta_v2/DisentangledSelfAttention",
+    "compat.adapters.mpnet": "takeover.old_pickles MPNetEncoder=mpnet/MPNetEncoder "
+    "MPNetSelfAttention=mpnet/MPNetSelfAttention",
+    "compat.scope": "takeover.old_pickles _blank=sdpa_caller",
+    "compat.transformers.registration": "takeover.old_pickles Selection",
     "models": "",
     "models.calls": "heads.recording.capture Call=Capture",
     "models.layers": "heads.recording.layers Layer Layers",

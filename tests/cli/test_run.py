@@ -81,14 +81,16 @@ if __name__ == "__main__":
 def test_spawned_workers_are_reached_and_reported(tmp_path):
     (tmp_path / "main.py").write_text(WITH_WORKERS)
     without_cuda = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = start([*RUN, "--report", "main.py"], tmp_path, env=without_cuda)
+    done = start([*RUN, "--report", "--flash-attn", "main.py"], tmp_path, env=without_cuda)
     assert (done.returncode, done.stdout) == (7, "[48.0, 48.0]\n"), done.stderr
     report = re.sub(r"\Aheadwise: compiling kernels .*\n", "", done.stderr)  # with a cold cache
-    assert report.startswith("\nheadwise: 4 attention calls on headwise, 0 left to torch")
+    assert report.startswith("\nheadwise: 2 attention calls on headwise, 2 left to torch")
     rows = [line.split()[:-1] for line in done.stderr.splitlines()]
     assert ["flash_attn_func", "1x3x2x8", "3", "float32", "causal", "2"] in rows
 
 
-def test_flash_attn_can_be_turned_off_and_the_exit_is_quiet(tmp_path):
-    done = start([*RUN, "--no-flash-attn", "-c", "import flash_attn"], tmp_path)
-    assert done.stderr.endswith("ModuleNotFoundError: No module named 'flash_attn'\n")
+@pytest.mark.parametrize("flags", [[], ["--no-flash-attn"]])
+def test_a_program_that_dies_for_want_of_flash_attn_gets_one_line(flags, tmp_path):
+    lines = start([*RUN, *flags, "-c", "import flash_attn"], tmp_path).stderr.splitlines()
+    assert lines[-2] == "ModuleNotFoundError: No module named 'flash_attn'"
+    assert "headwise run --flash-attn" in lines[-1]

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
-from headwise import ShapeError, hooks
+from headwise import ShapeError, accelerate, hooks, restore
 from headwise.compat import MultiheadAttention
-from headwise.compat.multihead import swap_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|mismatched).*")
 
@@ -168,6 +168,30 @@ def test_compiles_whole(need_weights):
     assert_close(torch.compile(ours, fullgraph=True, backend="aot_eager")(*call), theirs(*call))
 
 
+@pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.parametrize("padding", [None, torch.arange(6) >= torch.tensor([[4], [6]])])
+@pytest.mark.parametrize("add_zero_attn", [True, False])
+def test_is_causal_needs_no_mask(add_zero_attn, padding, need_weights):
+    ours, theirs = twins(8, 2, add_zero_attn=add_zero_attn)
+    query, memory, future = doubles(5, 2, 8), doubles(6, 2, 8), torch.ones(5, 6).triu(1).bool()
+    call = query, memory, memory, padding, need_weights
+    assert_close(ours(*call, is_causal=True), theirs(*call, future))
+
+
+def test_its_two_products_count_as_flops():
+    def flops(need_weights):
+        module, x = MultiheadAttention(8, 2), torch.randn(5, 3, 8)
+        with FlopCounterMode(display=False) as counter:
+            out, _ = module(x, x, x, need_weights=need_weights)
+            forward = counter.get_total_flops()
+            out.sum().backward()
+        return forward, counter.get_total_flops()
+
+    scores_again = 2 * 3 * 5 * 5 * 8
+    forward, total = flops(True)
+    assert flops(False) == (forward, total + scores_again)
+
+
 @torch.no_grad()
 def test_nested_input_equals_torchs():
     ours, theirs = (module.eval() for module in twins(8, 2, batch_first=True))
@@ -184,7 +208,6 @@ def test_nested_input_equals_torchs():
         ({"key_padding_mask": torch.ones(5, 2)}, ShapeError, r"need \(2, 5\)"),
         ({"attn_mask": torch.ones(2, 5, 5)}, ShapeError, r"\(5, 5\) or \(4, 5, 5\)"),
         ({"attn_mask": torch.ones(5, 5).long()}, TypeError, "True = blocked"),
-        ({"is_causal": True}, RuntimeError, "needs attn_mask"),
     ],
 )
 def test_bad_input_is_refused(change, error, message):
@@ -200,7 +223,7 @@ def test_the_encoders_fast_path_does_not_bypass_it(by_hand):
     model = encoder(MultiheadAttention(8, 2, batch_first=True) if by_hand else None)
     model.load_state_dict(original.state_dict())
     if not by_hand:
-        swap_in(model)
+        accelerate(model)
     x, padding, calls = torch.randn(2, 6, 8), torch.arange(6) >= torch.tensor([[3], [5]]), []
     with watching(model, calls):
         assert_close(model(x), original(x))
@@ -212,7 +235,7 @@ def test_the_encoders_fast_path_does_not_bypass_it(by_hand):
 def test_a_whole_transformer_trains_alike_and_its_masks_stay_apart():
     original = nn.Transformer(8, 2, 1, 1, 16, 0.0, batch_first=True).double()
     model = copy.deepcopy(original)
-    assert len(swap_in(model)) == 3
+    accelerate(model)
     x, padding, calls = doubles(2, 6, 8), torch.arange(6) >= torch.tensor([[3], [5]]), []
     call = {f"{part}_key_padding_mask": padding for part in ("src", "tgt", "memory")}
     call["tgt_mask"] = nn.Transformer.generate_square_subsequent_mask(6, dtype=torch.float64)
@@ -228,14 +251,13 @@ def test_swapping_keeps_objects_and_hooks_and_can_be_undone():
     shared = model.layers[1].self_attn = model.layers[0].self_attn
     shared.register_forward_hook(lambda *_: fired.append(1))
     parameters = list(map(id, model.parameters()))
-    (undo,) = swap_in(model)
-    assert type(shared) is MultiheadAttention
+    accelerate(model)
+    assert isinstance(shared, MultiheadAttention)
     assert list(map(id, model.parameters())) == parameters
     model(torch.ones(1, 2, 8))
     assert len(fired) == 2
-    swap_in(model)[0]()
-    assert type(shared) is MultiheadAttention and not model.use_nested_tensor
-    undo()
+    assert not model.use_nested_tensor
+    restore(model)
     assert type(shared) is nn.MultiheadAttention
     assert model.use_nested_tensor and not shared._forward_pre_hooks
 
@@ -254,7 +276,7 @@ class Doubling(nn.MultiheadAttention):
 def test_a_swapped_module_can_be_copied_and_pickled(kind):
     module, x = kind(8, 2), torch.randn(3, 8)
     expected = module(x, x, x)
-    swap_in(module)
+    accelerate(module)
     for same in module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
         assert isinstance(same, kind) and isinstance(same, MultiheadAttention)
         assert_close(same(x, x, x), expected)
@@ -264,15 +286,15 @@ def test_a_parametrization_survives_and_can_still_be_removed():
     module, x = nn.MultiheadAttention(8, 2), torch.randn(3, 8)
     nn.utils.parametrizations.weight_norm(module, "in_proj_weight")
     expected = module(x, x, x)
-    swap_in(module)
+    accelerate(module)
     assert_close(module(x, x, x), expected)
     nn.utils.parametrize.remove_parametrizations(module, "in_proj_weight")
-    assert type(module) is MultiheadAttention
+    assert isinstance(module, MultiheadAttention)
     assert_close(module(x, x, x), expected)
 
 
 def test_a_forward_of_its_own_is_left_alone_with_a_warning():
-    model = nn.Sequential(Doubling(8, 2))
+    model = nn.Sequential(Doubling(8, 2), nn.MultiheadAttention(8, 2))
     with pytest.warns(UserWarning, match=r"0 \(Doubling\)"):
-        assert swap_in(model) == []
+        accelerate(model)
     assert type(model[0]) is Doubling

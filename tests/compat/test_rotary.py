@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from compat.programs import tokens
+from takeover.programs import tokens
 from torch.testing import assert_close
 
 from headwise.compat.flash_attn import flash_attn_unpadded_kvpacked_func

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import transformers
-from compat import programs
 from heads import tiny
+from takeover import programs
 from torch.nn import functional as F
 from torch.testing import assert_close
 

@@ -14,9 +14,9 @@ with needs_extra("torch"):
     from torch import Tensor
     from torch.autograd import forward_ad
 
-from headwise.autograd import eager, onnx, ops, schema
+from headwise.autograd import eager, flops, onnx, ops, schema
 from headwise.autograd.gradients import readable
-from headwise.core import arrays, problem, tracing
+from headwise.core import arrays, problem, torch_internals, tracing
 from headwise.core.expression import binding
 from headwise.core.mask import Mask
 from headwise.core.options import SCORE_OPTIONS, Options
@@ -96,6 +96,12 @@ def attention(
     """(out, lse) of a call that torch tracks."""
     if onnx.is_exporting():
         return onnx.attention(q, k, v, options)
+    if counters := torch_internals.flop_counters():
+        # A counter must not change the route: a checkpoint may be run again with or without it.
+        with torch_internals.outside_innermost_dispatch_mode():
+            results = attention(q, k, v, options, backend)
+        flops.count(counters[0], q, k, v)
+        return results
     if not tracing.is_compiling_or_exporting():
         # Backward reads the options again, and autograd notices changes to tensors only.
         mask = options.mask

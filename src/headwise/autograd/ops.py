@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise.autograd import batching, gradients, higher, onnx, schema, tangents
+from headwise.autograd import batching, flops, gradients, higher, onnx, schema, tangents
 from headwise.autograd.higher import Derivative
 from headwise.autograd.schema import SCHEMA, OpArgs, flatten, gather, spread, unflatten
 from headwise.core import arrays, sizes, torch_internals
@@ -127,6 +127,8 @@ def _run_backward(upstream: Sequence[Any], flat: Sequence[Any]) -> tuple[Tensor,
     """The op, with a gradient of its own for each captured tensor."""
     call = gather(flat)
     *grads, joined = _backward_op(*upstream, *call)
+    for counter in torch_internals.flop_counters():
+        flops.count(counter, call.q, call.k, call.v, backward=True)
     start = 0
     for x in _differentiated(call):
         grads.append(joined[start : start + x.numel()].reshape(x.shape).to(x.dtype, copy=True))

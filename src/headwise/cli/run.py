@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from headwise.cli.console import flag, progress
-from headwise.compat.installation import workers
+from headwise.takeover.installation import workers
 
 # From the first argument that is not ours, all are Python's.
 SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
@@ -31,8 +31,8 @@ def run(
         ),
     ],
     report: Annotated[bool, flag("--report", "At the end, say what ran where, and why.")] = False,
-    no_flash_attn: Annotated[
-        bool, flag("--no-flash-attn", "Do not stand in for a missing flash_attn.")
+    flash_attn: Annotated[
+        bool, flag("--flash-attn/--no-flash-attn", "Stand in for a missing flash-attn.")
     ] = False,
 ) -> None:
     """Run a PyTorch program, unedited, with its CPU attention on headwise's kernels."""
@@ -40,8 +40,8 @@ def run(
     command, environment = [sys.executable, *arguments], dict(os.environ)
     paths = [str(_STARTUP), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    if no_flash_attn:
-        environment[workers.NO_FLASH_ATTN] = "1"
+    if flash_attn:
+        environment[workers.FLASH_ATTN] = "1"
     if not report and os.name == "posix" and sys.stdout is sys.__stdout__:
         os.execve(sys.executable, command, environment)
     with tempfile.TemporaryDirectory(prefix="headwise-", ignore_cleanup_errors=True) as folder:

@@ -46,6 +46,23 @@ def flex_attention(
         shared = score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options
         aux = {} if return_aux is None else {"return_aux": return_aux}
         return original.flex_attention(query, key, value, *shared, **aux)
+    mask, settings = _as_mask(block_mask, query, key), (scale, enable_gqa, return_lse)
+    return _attend(query, key, value, score_mod, mask, *settings, return_aux=return_aux)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Any] | None,
+    mask: masks.Mask | None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
     if query.shape[1] != key.shape[1] and not enable_gqa:
         raise ShapeError(
             f"query has {query.shape[1]} heads and key has {key.shape[1]}; "
@@ -53,7 +70,6 @@ def flex_attention(
         )
     if return_lse and return_aux is not None:
         raise ValueError("pass return_lse or return_aux, not both")
-    mask = None if block_mask is None else _as_mask(block_mask, query, key)
     options: dict[str, Any] = {"mask": mask, "offset": 0, "scale": scale, "score_mod": score_mod}
     if return_aux is None:
         return functional.attention(query, key, value, return_lse=return_lse, **options)
@@ -116,8 +132,15 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     return blocks.sum(-1, dtype=torch.int32), order.to(torch.int32)
 
 
-def _as_mask(block_mask: Any, query: Tensor, key: Tensor) -> masks.Mask:
-    """A full block is visible, a partial one where `mask_mod` says, and any other is hidden."""
+def _as_mask(
+    block_mask: Any, query: Tensor, key: Tensor, with_lists: bool = True
+) -> masks.Mask | None:
+    """A full block is visible, a partial one where `mask_mod` says, and any other is hidden.
+
+    Without the lists, `mask_mod` alone decides.
+    """
+    if block_mask is None:
+        return None
     if not isinstance(block_mask, BlockMask):
         raise TypeError(f"block_mask must be a BlockMask, not {type(block_mask).__name__}")
     (rows, columns), mask_mod = block_mask.BLOCK_SIZE, block_mask.mask_mod
@@ -127,6 +150,8 @@ def _as_mask(block_mask: Any, query: Tensor, key: Tensor) -> masks.Mask:
             f"block_mask was made for {tuple(block_mask.seq_lengths)} queries and keys, but there "
             f"are {lengths}; make a new one"
         )
+    if not with_lists:
+        return masks.custom(mask_mod)
     n_columns = -(-lengths[1] // columns)
     kinds = _PARTIAL * _dense(block_mask.kv_num_blocks, block_mask.kv_indices, n_columns)
     if block_mask.full_kv_num_blocks is not None:

@@ -1,8 +1,6 @@
-"""torch.nn.MultiheadAttention on headwise's kernels, and swapping it into a model."""
+"""torch.nn.MultiheadAttention on headwise's kernels."""
 
-import warnings
-from collections.abc import Callable
-from functools import cache, partial
+import sys
 from typing import Any
 
 from headwise import block, hooks, masks
@@ -19,8 +17,6 @@ with needs_extra("torch"):
     from torch import Tensor, nn
     from torch.nn import functional as F
 
-from headwise.compat.subclassing import class_of, set_class
-
 __all__ = ["MultiheadAttention"]
 
 
@@ -31,6 +27,8 @@ class MultiheadAttention(nn.MultiheadAttention):
     `need_weights=True`, the default, asks for the n x n matrix and costs what it does in torch;
     give `need_weights=False` for the fused kernel.
     """
+
+    __module__ = "headwise.compat"
 
     def __init__(
         self,
@@ -48,8 +46,12 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> None:
         sizes = embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim
         super().__init__(*sizes, batch_first, device, dtype)
-        self.register_forward_pre_hook(_bar_fast_path)
-        self._built_as_drop_in = True  # so `swap_out` leaves it
+        self.register_forward_pre_hook(self._bar_fast_path)
+        self._built_as_drop_in = True  # so `restore` leaves it
+
+    @staticmethod
+    def _bar_fast_path(module: nn.Module, inputs: Any) -> None:
+        """TransformerEncoderLayer bypasses its attention module in eval, unless that has a hook."""
 
     def forward(
         self,
@@ -62,11 +64,6 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        if is_causal and attn_mask is None:
-            raise RuntimeError(
-                "is_causal is only a hint, so it needs attn_mask too; "
-                "torch.nn.Transformer.generate_square_subsequent_mask makes one"
-            )
         lengths = None
         if query.is_nested or key.is_nested or value.is_nested:
             masked = key_padding_mask is not None or attn_mask is not None
@@ -82,6 +79,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         n_q, n_k = (x.shape[1 - batch_axis if batched else 0] for x in (query, key))
         scores = query.shape[batch_axis] if batched else 1, self.num_heads, n_q, n_k
         padding, pairs = _shape_masks(key_padding_mask, attn_mask, scores, batched)
+        if is_causal and pairs is None and (need_weights or padding is not None or _appends(self)):
+            pairs = torch.ones(n_q, n_k, dtype=torch.bool, device=query.device).triu(1)
+            is_causal = False
         rate, weights = self.dropout if self.training else 0.0, None
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
         if not (batched and self.batch_first):
             query, key, value = _with_batch_first(query, key, value)
-        if need_weights or self.bias_k is not None or self.add_zero_attn or hooks.is_hooked(self):
+        if need_weights or _appends(self) or hooks.is_hooked(self):
             out = block.attention_layer(layer_of(self), query, key, value, {}, attend)
         else:
             options = _attention_options(padding, pairs, is_causal, rate)
@@ -114,96 +114,17 @@ class MultiheadAttention(nn.MultiheadAttention):
         return out if batched else out[0], weights
 
 
-def swap_in(model: nn.Module) -> list[Callable[[], None]]:
-    """Convert every nn.MultiheadAttention of `model` in place. Returns an undo for each.
-
-    Only its class changes, so parameters, hooks and references to it stay as they are. One that is
-    converted already is counted, and its undo leaves it converted.
-    """
-    encoders = [m for m in model.modules() if isinstance(m, nn.TransformerEncoder)]
-    undos: list[Callable[[], None]] = []
-    for name, module in model.named_modules():
-        if not isinstance(module, nn.MultiheadAttention):
-            continue
-        if not isinstance(module, MultiheadAttention) and _has_own_forward(module):
-            warnings.warn(
-                f"headwise leaves {name or 'the model'} ({type(module).__name__}) as it is, "
-                "because it has a forward of its own",
-                stacklevel=3,
-            )
-            continue
-        # An encoder that nests a padded batch drops its mask, and the padded positions with it.
-        nesting = [
-            encoder
-            for encoder in encoders
-            if getattr(encoder, "use_nested_tensor", False) and module in encoder.modules()
-        ]
-        for encoder in nesting:
-            encoder.use_nested_tensor = False
-        original, hook = type(module), None
-        if not isinstance(module, MultiheadAttention):
-            set_class(module, _mixed_in(class_of(module)))
-            hook = module.register_forward_pre_hook(_bar_fast_path)
-        undos.append(partial(_undo, module, original, hook, nesting))
-    return undos
-
-
-def swap_out(model: nn.Module) -> None:
-    """Undo `swap_in` from what the model holds, since a copy of it has no undos."""
-    restored = set()
-    for module in model.modules():
-        kind = class_of(module)
-        original = nn.MultiheadAttention if kind is MultiheadAttention else kind.__bases__[0]
-        converted = kind is MultiheadAttention or kind.__bases__[1:] == (MultiheadAttention,)
-        if converted and "_built_as_drop_in" not in vars(module):
-            set_class(module, original)
-            restored.add(module)
-            for key, hook in list(module._forward_pre_hooks.items()):
-                if hook is _bar_fast_path:
-                    del module._forward_pre_hooks[key]
-    for encoder in model.modules():
-        if isinstance(encoder, nn.TransformerEncoder) and restored.intersection(encoder.modules()):
-            encoder.use_nested_tensor = _would_nest(encoder)
-
-
-def _would_nest(encoder: nn.TransformerEncoder) -> bool:
-    """What its constructor decided."""
-    with warnings.catch_warnings(action="ignore"):
-        wanted = getattr(encoder, "enable_nested_tensor", False)
-        layer: Any = encoder.layers[0]
-        return nn.TransformerEncoder(layer, 0, enable_nested_tensor=wanted).use_nested_tensor
-
-
-def _bar_fast_path(module: nn.Module, inputs: Any) -> None:
-    """TransformerEncoderLayer bypasses its attention module in eval, unless that has a hook."""
-
-
-def _has_own_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.MultiheadAttention.forward or "forward" in vars(module)
-
-
-def _undo(module: nn.Module, original: type, hook: Any, nesting: list[Any]) -> None:
-    module.__class__ = original
-    if hook is not None:
-        hook.remove()
-    for encoder in nesting:
-        encoder.use_nested_tensor = True
-
-
-@cache
-def _mixed_in(original: type) -> type:
-    """A class with our forward and all else of `original`, which can still be pickled."""
-    if original is nn.MultiheadAttention:
-        return MultiheadAttention
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (original,), self.__getstate__()
-
-    return type(original.__name__, (original, MultiheadAttention), {"__reduce_ex__": reduce})
+MultiheadAttention._bar_fast_path.__module__ = "headwise.compat"  # as pickles name it
+_bar_fast_path = MultiheadAttention._bar_fast_path  # as older ones do
 
 
 def _blank(original: type) -> Any:
-    return object.__new__(_mixed_in(original))
+    """Older pickles of a converted subclass name this."""
+    return sys.modules["headwise"]._rebuild_converted(original, (("multihead",),))
+
+
+def _appends(module: MultiheadAttention) -> bool:
+    return module.bias_k is not None or module.add_zero_attn
 
 
 def layer_of(module: nn.MultiheadAttention) -> Attention:

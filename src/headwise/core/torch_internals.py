@@ -6,6 +6,7 @@ It never imports torch. Until the caller has, nothing is traced and nothing is a
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import takewhile
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -109,6 +110,29 @@ def is_exporting() -> bool:
     return _torch().compiler._is_exporting_flag
 
 
+def is_in_torch_compile() -> bool:
+    """Also while its backend traces the graph that Dynamo has made."""
+    return _torch()._guards.CompileContext.try_get() is not None
+
+
+def is_in_function_forward() -> bool:
+    """In the forward of an autograd.Function, where a reentrant checkpoint runs its block."""
+    torch = _torch()
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def saved_tensors_hooks() -> Any:
+    """The innermost pair, or None. A checkpoint that is not reentrant sets its own."""
+    return _torch()._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def has_unbacked(sizes: Sequence[Any]) -> bool:
+    """Whether a tracer knows no value for one of these, so that Python cannot branch on it."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return not all([guard_or_false(n == 1) or guard_or_false(n != 1) for n in sizes])  # noqa: C419
+
+
 def is_in_torch_func() -> bool:
     return _torch()._C._are_functorch_transforms_active()
 
@@ -128,9 +152,22 @@ def is_in_fake_or_proxy_mode() -> bool:
     return any(private._get_dispatch_mode(key) is not None for key in keys)
 
 
-def is_counting_flops() -> bool:
-    modes = _torch().utils._python_dispatch._get_current_dispatch_mode_stack()
-    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+def flop_counters() -> list[Any]:
+    """The FlopCounterModes, from the innermost dispatch mode to the first of another kind."""
+    if is_dynamo_tracing() or not _torch()._C._len_torch_dispatch_stack():
+        return []
+    modes = reversed(_torch().utils._python_dispatch._get_current_dispatch_mode_stack())
+    counting = takewhile(lambda mode: type(mode).__module__ == "torch.utils.flop_counter", modes)
+    return [mode.counter for mode in counting]
+
+
+def add_flops(counter: Any, operator: Any, flops: int) -> None:
+    for module in set(counter.mod_tracker.parents):
+        counter.flop_counts[module][operator] += flops
+
+
+def outside_innermost_dispatch_mode() -> AbstractContextManager[Any]:
+    return _torch().utils._python_dispatch._pop_mode_temporarily()
 
 
 def has_function_mode() -> bool:
@@ -253,6 +290,12 @@ def remove_forward_hook(module: Any, hook: Callable[..., Any]) -> None:
             del hooks[key]
 
 
+def with_own_hooks(state: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes, for a second module whose hooks can be removed apart."""
+    names = "_forward_pre_hooks", "_forward_hooks"
+    return state | {name: state[name].copy() for name in names if name in state}
+
+
 def is_parametrized(module: Any) -> bool:
     """As torch's public function, which is ten times slower for a module that is not."""
     return "parametrizations" in module._modules
@@ -277,6 +320,14 @@ def is_math_sdpa_chosen() -> bool:
     """Whether `sdpa_kernel` has turned the flash backend off, and left the math one on."""
     private = _torch()._C
     return not private._get_flash_sdp_enabled() and private._get_math_sdp_enabled()
+
+
+def has_amx(dtype: Any) -> bool:
+    """Whether this CPU has Intel's matrix unit for a 16-bit dtype, which torch's SDPA uses."""
+    cpu = _torch().cpu
+    return (
+        cpu._is_amx_fp16_supported() if dtype is _torch().float16 else cpu._is_amx_tile_supported()
+    )
 
 
 def destroy_library(library: Any) -> None:
@@ -312,6 +363,9 @@ def forget_compiled() -> None:
         torch._dynamo.variables.functions._spec_cache.clear()  # each function's parameters
 
 
-def config_entry(config: Any, name: str) -> Any:
-    """A setting of one of torch's config modules. Its `env_value_force` holds on every thread."""
-    return config._config[name]
+GRAPH_CACHE = "torch._inductor.codecache"
+
+
+def graph_cache_key_class() -> type:
+    """All attributes of an instance go into the key of a compiled graph on disk."""
+    return sys.modules[GRAPH_CACHE].FxGraphHashDetails

@@ -13,11 +13,11 @@ with needs_extra("models"):
     from torch import Tensor
 
 from headwise import hooks
-from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.heads.models.kinds import Kinds
 from headwise.heads.models.selection import choose_layers, find_layer
 from headwise.heads.recording.capture import four_axes
 from headwise.heads.recording.recorder import LayerCall, record_pass
+from headwise.takeover.acceleration import accelerated, attention_modules
 
 __all__ = ["ablate", "edit"]
 

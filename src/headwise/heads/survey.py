@@ -14,7 +14,6 @@ from headwise.core.errors import DENSE_LIMIT, needs_extra
 with needs_extra("models"):
     import torch
 
-from headwise.compat.acceleration import accelerated, attention_modules
 from headwise.core.files import write_atomically
 from headwise.heads import explorer_data
 from headwise.heads.models import input_checks
@@ -24,6 +23,7 @@ from headwise.heads.recording.layers import Effects, Layer, Layers
 from headwise.heads.recording.output_projection import ProjectionFinder
 from headwise.heads.recording.recorder import LayerCall, record_pass
 from headwise.heads.recording.sources import Sources
+from headwise.takeover.acceleration import accelerated, attention_modules
 from headwise.viewer import explorer, page
 
 __all__ = ["Survey", "survey"]

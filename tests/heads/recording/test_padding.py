@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from compat.transformers import pairs
 from heads import tiny
+from takeover.transformers import pairs
 from torch.testing import assert_close
 
 import headwise

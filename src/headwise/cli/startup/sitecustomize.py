@@ -1,13 +1,16 @@
 """`headwise run` puts this folder on PYTHONPATH, so every Python that the program starts runs it.
 
 It loads nothing until torch or flash_attn is imported: a script may first set OMP_NUM_THREADS, or
-need neither.
+need neither. An old Python must get through this file too.
 """
+
+from __future__ import annotations
 
 import os
 import sys
 from importlib import util
 from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
 _SETTINGS = dict(os.environ)  # the program may change them before it imports torch
@@ -21,11 +24,17 @@ class _InstallOnImport:
             return None
         self.done = True
         try:
-            from headwise.compat.installation import workers
+            from headwise.takeover.installation import workers
         except ImportError:  # the Python of another environment
             return None
         workers.install_from(_SETTINGS)
         return util.find_spec(name)
+
+
+def _hint_at_flash_attn(kind: Any, error: BaseException, traceback: Any) -> None:
+    _excepthook(kind, error, traceback)
+    if isinstance(error, ImportError) and ("flash_attn" in str(error) or "FlashAtt" in str(error)):
+        sys.stderr.write("headwise: `headwise run --flash-attn` can stand in for flash-attn\n")
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -37,5 +46,9 @@ def _run_the_one_that_this_hides() -> None:
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
-    sys.meta_path.insert(0, _InstallOnImport())
+    is_supported = sys.version_info >= (3, 11)
+    if is_supported:
+        sys.meta_path.insert(0, _InstallOnImport())
     _run_the_one_that_this_hides()
+    if is_supported and "HEADWISE_RUN_FLASH_ATTN" not in _SETTINGS:
+        _excepthook, sys.excepthook = sys.excepthook, _hint_at_flash_attn

@@ -14,12 +14,12 @@ with needs_extra("models"):
     import torch
     from torch import Tensor
 
-from headwise.compat.acceleration import attention_modules
 from headwise.heads.attribute import progress
 from headwise.heads.edit import EditedLayer, edit
 from headwise.heads.models import input_checks
 from headwise.heads.models.modes import evaluating
 from headwise.heads.models.selection import choose_layers
+from headwise.takeover.acceleration import attention_modules
 
 __all__ = ["attribute"]
 

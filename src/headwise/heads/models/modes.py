@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from headwise.compat.acceleration import accelerated
+from headwise.takeover.acceleration import accelerated
 
 
 @contextmanager

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from headwise import hooks
-from headwise.compat.acceleration import attention_modules
 from headwise.heads.models.kinds import Kinds, by_name
 from headwise.heads.models.modes import evaluating
 from headwise.heads.recording import padding
 from headwise.heads.recording.capture import Capture, batched_call, four_axes
+from headwise.takeover.acceleration import attention_modules
 
 
 class LayerCall(NamedTuple):

@@ -12,11 +12,11 @@ with needs_extra("models"):
     import torch
     from torch.nn import functional as F
 
-    from headwise.compat.acceleration import accelerated, attention_modules
     from headwise.heads.models import pretrained, prompts
     from headwise.heads.models.selection import find_layer
     from headwise.heads.recording.recorder import record_pass
     from headwise.heads.recording.spelling import spell
+    from headwise.takeover.acceleration import accelerated, attention_modules
     from headwise.tutorial.steps.embeddings import EmbeddingWatcher
     from headwise.tutorial.steps.extraction import extract
 

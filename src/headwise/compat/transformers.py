@@ -1,0 +1,10 @@
+"""Importing this makes `attn_implementation="headwise"` available in transformers."""
+
+from headwise.core.errors import needs_extra
+
+with needs_extra("models", "transformers"):
+    from headwise.takeover import named_backend
+
+__all__: list[str] = []
+
+named_backend.enable()

@@ -1,0 +1,1 @@
+"""Attention for transformers models that compute it themselves, with a position term."""

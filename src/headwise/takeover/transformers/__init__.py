@@ -1,0 +1,1 @@
+"""Our attention backend for transformers. Importing `registration` registers it."""
