@@ -123,7 +123,7 @@ def to_tensor(x: Any) -> Array:
     if is_compiling_or_exporting():
         return torch.as_tensor(x)
     array = np.asarray(x)
-    stored = _stored(array)
+    stored = unexpanded(array)
     if not array.flags.writeable or min(array.strides, default=0) < 0:  # torch takes neither
         stored = stored.copy()
     return torch.as_tensor(stored, device="cpu").expand(array.shape)
@@ -132,13 +132,13 @@ def to_tensor(x: Any) -> Array:
 def snapshot(x: Any) -> Any:
     """A copy of a NumPy array or list, which its owner can no longer change. Others pass."""
     if isinstance(x, np.ndarray):
-        return np.broadcast_to(_stored(x).copy(), x.shape)
+        return np.broadcast_to(unexpanded(x).copy(), x.shape)
     return copy.deepcopy(x) if isinstance(x, list) else x
 
 
-def _stored(array: np.ndarray) -> np.ndarray:
-    """Without the repeats along its broadcast axes."""
-    return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
+def unexpanded(x: Array) -> Array:
+    """A view without the repeats along its broadcast axes."""
+    return x[(*[slice(None) if step else slice(1) for step in strides(x)], ...)]
 
 
 def as_floats(name: str, x: Any) -> Array:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from headwise import attention, masks, weights
+from headwise.core.errors import Unsupported
 
 N = 21
 ORDER = torch.arange(N).flip(0)
@@ -25,7 +26,15 @@ INTEGERS = {
         (i * 2**40 - j * 2**41) // (2**38 + j),
     ],
     "bits": lambda i, j: [i & j, i | 5, 9 ^ j, ~i, i << (j % 4), -i >> 1, 1 << (j % 5), i >> 70],
-    "powers": lambda i, j: [(i - j) ** 2, 2 ** (j % 5), (i % 3 - 1) ** j, (i - j).sign(), +i],
+    "powers": lambda i, j: [
+        (i - j) ** 2,
+        2 ** (j % 5),
+        (i % 3 - 1) ** j,
+        (i - j).sign(),
+        +i,
+        (i - 9) ** (j * 9) % 11,
+        (i % 5 - 2) ** (j - 9),
+    ],
     "order": lambda i, j: [
         *(torch.minimum(i, j), torch.max(i, j), i.clamp(3, 9), abs(i - j), i.where(j > 4, -j)),
         *(i < j, i <= j, i > 2 * j, i >= j, i == j, i != j, ((i > 3) + (j > 3)) * (i < 9)),
@@ -109,14 +118,34 @@ def test_float64_values_keep_their_precision_in_a_float32_call():
     assert_close(got, weights(q, q, alibi=[1.0]))
 
 
+def asserting(s, b, h, i, j):
+    assert i.dtype == torch.int32
+    return s
+
+
+def forgiving(s, b, h, i, j):
+    try:
+        return s if i > j else -s
+    except TypeError:
+        return s
+
+
 TABLE = torch.zeros(2, N)
 REFUSED = [
     (lambda s, b, h, i, j: s.cumsum(0), NotImplementedError, "calls cumsum"),
     (lambda s, b, h, i, j: torch.lgamma(s), NotImplementedError, "calls lgamma"),
-    (lambda s, b, h, i, j: s.add_(1), NotImplementedError, "calls add_"),
+    (lambda s, b, h, i, j: s.clamp_(1), NotImplementedError, "calls clamp_"),
+    (lambda s, b, h, i, j: torch.zeros(()).add_(s), NotImplementedError, "tensor in place"),
+    (lambda s, b, h, i, j: s + torch.as_tensor(i - j), NotImplementedError, "calls as_tensor"),
+    (lambda s, b, h, i, j: s.round(decimals=2), NotImplementedError, "calls round in a way"),
+    (lambda s, b, h, i, j: s[None], NotImplementedError, "one number"),
+    (lambda s, b, h, i, j: s + TABLE[0, i:].sum(), NotImplementedError, "slice"),
+    (lambda s, b, h, i, j: sum([s] * 5000), NotImplementedError, "limit of 4,096"),
+    (asserting, AssertionError, "fails an assertion"),
+    (forgiving, TypeError, "Python's `if`"),
     (lambda s, b, h, i, j: F.relu(s, inplace=True), NotImplementedError, "relu in place"),
     (lambda s, b, h, i, j: s + TABLE[:, j], NotImplementedError, "slice"),
-    (lambda s, b, h, i, j: s + i.to(torch.uint8), NotImplementedError, "casts to torch.uint8"),
+    (lambda s, b, h, i, j: s + i.to(torch.cfloat), NotImplementedError, "casts to torch.complex"),
     (lambda s, b, h, i, j: s if i > j else -s, TypeError, "Python's `if`"),
     (lambda s, b, h, i, j: s + max(i, j), TypeError, "Python's `if`"),
     (lambda s, b, h, i, j: s + math.exp(i), TypeError, "as a Python number"),
@@ -141,8 +170,11 @@ REFUSED = [
 def test_a_score_mod_is_refused_by_name(score_mod, error, message):
     q = torch.randn(2, N, 4)
     for backend in "cpu", "reference":
-        with pytest.raises(error, match=message):
+        with pytest.raises(error, match=message) as raised:
             attention(q, q, q, score_mod=score_mod, backend=backend)
+        assert isinstance(raised.value, Unsupported) == (
+            error not in (IndexError, ZeroDivisionError)
+        )
 
 
 @pytest.mark.parametrize(

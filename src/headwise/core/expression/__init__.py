@@ -1,10 +1,11 @@
 """A user's `score_mod` or mask function as a small expression graph.
 
 graph.py         the nodes, their text, and `Traced`: a graph with the values that it captured
-symbols.py       the stand-ins that the function is called with
+symbols.py       stand-ins for the score and the indices, which record nodes
 operations.py    torch's operations in terms of the graph's primitives
 tracer.py        from a Python function to a `Traced`
-dynamo.py        how the tracer calls the function under torch.compile
+carriers.py      the tensors that the function is called with, which each carry a symbol
+promotion.py     torch's results in dtypes narrower than the graph's
 binding.py       a `Traced` checked against one call, and given its indices
 evaluator.py     a graph in torch operations, on dense indices
 derivatives.py   the graphs of its derivatives

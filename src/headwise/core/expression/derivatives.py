@@ -22,6 +22,8 @@ def _share(x: Any, y: Any) -> Any:
 _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "result": lambda z, x: (1.0,),
     "cast": lambda z, x: (1.0,),
+    "round_to_float16": lambda z, x: (1.0,),
+    "round_to_bfloat16": lambda z, x: (1.0,),
     "add": lambda z, x, y: (1.0, 1.0),
     "sub": lambda z, x, y: (1.0, -1.0),
     "mul": lambda z, x, y: (y, x),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise.core.arrays import Array, like, to_tensor
+from headwise.core.arrays import Array, like, to_tensor, unexpanded
 from headwise.core.expression.graph import INDICES, Traced
 from headwise.core.torch_internals import outside_torch_func
 
@@ -18,6 +18,8 @@ _RENAMED: dict[str, Callable[..., Tensor]] = {
     "xor": operator.xor,
     "lshift": operator.lshift,
     "rshift": operator.rshift,
+    "round_to_float16": lambda x: x.half().float(),
+    "round_to_bfloat16": lambda x: x.bfloat16().float(),
     "result": lambda x: x,
 }
 
@@ -51,15 +53,17 @@ def _evaluate(name: str, function: Traced, visible: Tensor, scores: Any = None) 
 
     def load(tensor: Tensor, indices: list[Tensor]) -> Tensor:
         flat = torch.zeros(1, dtype=torch.int64)
+        stored = tensor if tensor.requires_grad else unexpanded(tensor)
         for axis, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):
             outside = (index < -size) | (index >= size)
             fault = f"reads index {{}} on axis {axis} of a tensor of shape {tuple(tensor.shape)}"
             refuse(IndexError, outside, f"{fault}, which is out of range", index)
-            flat = flat * size + torch.where(outside, 0, index) % max(size, 1)
+            length = max(stored.shape[axis], 1)
+            flat = flat * length + torch.where(outside, 0, index) % length
         if not tensor.numel():
             return tensor.new_zeros(flat.shape)
         # Unlike indexing, index_select sums its gradient in the same order at every run.
-        return tensor.reshape(-1).index_select(0, flat.reshape(-1)).view(flat.shape)
+        return stored.reshape(-1).index_select(0, flat.reshape(-1)).view(flat.shape)
 
     values: list[Tensor] = []
     for node in function.graph:

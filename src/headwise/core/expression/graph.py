@@ -11,6 +11,7 @@ from headwise.core.errors import needs_extra
 DTYPES = "bool", "int64", "float32", "float64"  # in the order of promotion
 INDICES = "b", "h", "q_idx", "kv_idx"
 MAX_AXES = 8  # of a captured tensor
+MAX_NODES = 4096  # of a user's function; the time to compile one grows faster than its size
 
 # Primitives on floats that torch and the C library both have under these names.
 ELEMENTARY = (

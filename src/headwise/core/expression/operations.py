@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from headwise.core.errors import Unsupported
+from headwise.core.errors import Unsupported, Untraceable
 from headwise.core.expression.graph import DTYPES, ELEMENTARY, ROUNDINGS, is_float
 from headwise.core.expression.symbols import (
     ARITHMETIC,
@@ -38,7 +37,7 @@ def _bitwise(op: str, least: str = "bool") -> Operation:
     def record(input: Any, other: Any) -> Any:
         x, y = _promote(input, other, least=least)
         if is_float(x.kind):
-            raise TypeError(f"{x.tape.name} uses the bit operation `{op}` on floats")
+            raise Untraceable(f"{x.tape.name} uses the bit operation `{op}` on floats")
         return x.tape.record(op, x.kind, [x, y])
 
     return record
@@ -71,7 +70,7 @@ def _or_on_booleans(op: str, logical: str) -> Operation:
 def where(condition: Any, input: Any, other: Any) -> Any:
     tape = tape_of([condition, input, other])
     if tape.dtype_of(condition) != "bool":
-        raise TypeError(f"{tape.name} gives torch.where a condition that is not boolean")
+        raise Untraceable(f"{tape.name} gives torch.where a condition that is not boolean")
     dtype = DTYPES[max([DTYPES.index(tape.dtype_of(x)) for x in (input, other)])]
     args = [tape.lift(condition, "bool"), tape.lift(input, dtype), tape.lift(other, dtype)]
     return tape.record("where", dtype, args)
@@ -137,35 +136,25 @@ def _extreme(name: str, elementwise: Operation) -> Operation:
     return record
 
 
-def _to(x: Any, *targets: Any, **named: Any) -> Any:
-    """Devices and memory formats mean nothing here."""
-    tape = tape_of([x, targets, list(named.values())])
-    for target in *targets, named.get("dtype"), named.get("other"):
-        dtype = getattr(target, "dtype", target)
-        if isinstance(dtype, torch.dtype):
-            if dtype not in COMPUTED_AS or dtype in (torch.uint8, torch.int8, torch.int16):
-                raise Unsupported(f"{tape.name} casts to {dtype}, which is not supported")
-            return x.to(dtype) if isinstance(x, Tensor) else tape.lift(x, COMPUTED_AS[dtype])
-    return x
-
-
-def _cast(dtype: torch.dtype) -> Operation:
-    return lambda x: _to(x, dtype)
+def _sign(x: Any) -> Any:
+    return x.tape.lift(_sub(x > 0, x < 0), x.kind)
 
 
 def _filled(x: Any, fill_value: Any, dtype: Any = None, size: Any = (), **_placement: Any) -> Any:
     if math.prod([size] if isinstance(size, int) else size) != 1:
-        raise TypeError(f"{x.tape.name} makes a tensor of shape {size}; it computes one number")
+        raise Untraceable(f"{x.tape.name} makes a tensor of shape {size}; it computes one number")
     return x.tape.lift(fill_value, x.kind if dtype is None else COMPUTED_AS[dtype])
 
 
 def _index(source: Any, index: Any) -> Any:
     tape = tape_of([source, index])
+    if not isinstance(source, (Tensor, Subtensor)):
+        raise Untraceable(f"{tape.name} indexes a score or an index, which is one number")
     tensor, indices = (
         (source, []) if isinstance(source, Tensor) else (source.tensor, source.indices)
     )
     indices = [*indices, *(index if isinstance(index, tuple) else [index])]
-    if any(x is None or x is Ellipsis or isinstance(x, slice) for x in indices):
+    if any(x is None or x is Ellipsis or isinstance(x, (slice, tuple)) for x in indices):
         raise Unsupported(
             f"{tape.name} mixes an index with a slice, None or `...`, which is not supported; "
             "give one integer for each axis"
@@ -260,7 +249,7 @@ _BY_NAMES: dict[str, Operation] = {
     "abs absolute": _primitive("abs"),
     "pos positive clone contiguous": lambda x: x,
     "detach": _primitive("detach", "bool"),
-    "sign sgn": lambda x: ((x > 0).long() - (x < 0).long()).to(x.dtype),
+    "sign sgn": _sign,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.sqrt(),
@@ -302,11 +291,6 @@ _BY_NAMES: dict[str, Operation] = {
     "log_sigmoid logsigmoid": lambda x: -_softplus(-x, threshold=40.0),
     "softsign": lambda x: x / (1 + abs(x)),
     "gelu": _gelu,
-    "to type type_as": _to,
-    "bool": _cast(torch.bool),
-    "int long": _cast(torch.int64),
-    "float half bfloat16": _cast(torch.float32),
-    "double": _cast(torch.float64),
     "full_like": _filled,
     "zeros_like": lambda x, **named: _filled(x, False, **named),
     "ones_like": lambda x, **named: _filled(x, True, **named),

@@ -1,25 +1,26 @@
 """Stand-ins for the score and the indices, which record what a function does with them.
 
-torch hands them its operations through `__torch_function__`. What a function computes from its
-captured tensors alone runs as usual, with autograd, and the result is captured in turn.
+What a function computes from its captured tensors alone runs as usual, with autograd, and the
+result is captured in turn.
 """
 
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from headwise.core.errors import TooLarge, Unsupported, Untraceable
-from headwise.core.expression.graph import DTYPES, MAX_AXES, Node
+from headwise.core.expression.graph import DTYPES, MAX_AXES, MAX_NODES, Node
 from headwise.core.tracing import is_dynamo_tracing
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}  # by torch's names; operations.py fills it
 
 _TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES}
-# Arithmetic is never narrower than the kernels' own.
+_NUMBERS = {int: "int64", float: "float32"}
+# promotion.py gives the narrower dtypes their own results.
 COMPUTED_AS = {
     torch.bool: "bool",
     **dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), "int64"),
@@ -36,12 +37,19 @@ class Tape:
         self.captured: list[Any] = []
 
     def record(self, op: str, dtype: str, args: Any = (), detail: str = "") -> "Symbol":
+        if len(self.nodes) >= MAX_NODES and not self.literal:
+            raise TooLarge(
+                f"{self.name} exceeds the limit of {MAX_NODES:,} steps; look its result up in a "
+                "tensor instead"
+            )
         self.nodes.append(Node(op, dtype, tuple([x.node for x in args]), detail))
         return Symbol(self, len(self.nodes) - 1, dtype)
 
     def dtype_of(self, x: Any) -> str:
         if isinstance(x, Symbol):
             return x.kind
+        if type(x) in _NUMBERS:
+            return _NUMBERS[type(x)]
         if isinstance(x, Tensor):
             if x.dtype not in COMPUTED_AS:
                 raise Untraceable(
@@ -60,6 +68,8 @@ class Tape:
 
     def lift(self, x: Any, dtype: str) -> "Symbol":
         """`x` as a symbol of this dtype."""
+        if type(x) is Symbol and x.kind == dtype and x.tape is self:
+            return x
         own = self.dtype_of(x)
         if isinstance(x, Tensor):
             if x.numel() != 1:
@@ -104,10 +114,10 @@ class Tape:
 
 
 class _Recorded:
-    """Sends torch's functions, methods and operators to OPERATIONS."""
+    """Sends operators and methods to OPERATIONS, so that each can be written in the others."""
 
     tape: Tape
-    __array_ufunc__ = None  # so that `np.float32(2) * score` comes to __rmul__
+    __array_ufunc__ = None  # so that `np.float32(2) * symbol` comes to __rmul__
 
     @classmethod
     def __torch_function__(
@@ -116,38 +126,13 @@ class _Recorded:
         return apply(name_of(function), *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"a tensor has no attribute {name!r}")
-        name = "Tensor.where" if name == "where" else name
+        if name not in OPERATIONS:
+            raise AttributeError(f"a score or an index has no attribute {name!r}")
         return lambda *args, **kwargs: apply(name, self, *args, **kwargs)
-
-    def __bool__(self) -> NoReturn:
-        raise Untraceable(
-            f"{self.tape.name} uses Python's `if`, `and`, `or`, `not`, `min` or `max` on a score "
-            "or an index, which has no single value; use torch.where, &, |, ~ or torch.minimum"
-        )
-
-    def __index__(self) -> NoReturn:
-        raise Untraceable(
-            f"{self.tape.name} uses a score or an index as a Python number, but it has no single "
-            "value; use torch's functions for those of math, and index tensors, not lists or "
-            "NumPy arrays"
-        )
-
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        self.__index__()
-
-    __int__ = __float__ = __index__
-
-    if TYPE_CHECKING:
-
-        def __getitem__(self, index: Any) -> Any: ...
 
 
 class Symbol(_Recorded):
     """One number for each pair of a query and a key."""
-
-    shape, ndim, device = torch.Size(), 0, torch.device("cpu")
 
     def __init__(self, tape: Tape, node: int, kind: str) -> None:
         self.tape, self.node, self.kind = tape, node, kind
@@ -163,19 +148,18 @@ class Subtensor(_Recorded):
     def __init__(self, tape: Tape, tensor: Tensor, indices: list[Any]) -> None:
         self.tape, self.tensor, self.indices = tape, tensor, indices
 
-    def __getitem__(self, index: Any) -> Any:
-        return apply("getitem", self, index)
-
 
 def name_of(function: Any) -> str:
-    """Unlike torch.where, the method takes the condition second."""
-    return "Tensor.where" if function is Tensor.where else function.__name__
+    if function is Tensor.where:  # unlike torch.where, it takes the condition second
+        return "Tensor.where"
+    name = function.__name__
+    return name[2:-2] if name[:2] == "__" else name
 
 
 def apply(name: str, *args: Any, **kwargs: Any) -> Any:
     """Record the operation that torch has under this name."""
-    tape, name = tape_of([*args, *kwargs.values()]), name[2:-2] if name[:2] == "__" else name
     if name not in OPERATIONS:
+        tape = tape_of([*args, *kwargs.values()])
         raise Unsupported(
             f"{tape.name} calls {name}, which is not supported. It may use elementwise "
             "operations, out of place, and index the tensors that it captures"

@@ -3,10 +3,10 @@
 import inspect
 from typing import Any
 
-from headwise.core.expression import dynamo, operations  # noqa: F401  the last fills OPERATIONS
+from headwise.core.errors import Untraceable
+from headwise.core.expression import carriers, operations  # noqa: F401  the last fills OPERATIONS
 from headwise.core.expression.graph import INDICES, Traced, is_float, to_text
 from headwise.core.expression.symbols import Tape
-from headwise.core.tracing import is_dynamo_tracing
 
 
 def trace_score_mod(function: Any, dtype: str) -> Traced:
@@ -14,7 +14,7 @@ def trace_score_mod(function: Any, dtype: str) -> Traced:
     tape = Tape("score_mod")
     result = _call(tape, function, {"score": dtype, **dict.fromkeys(INDICES, "int64")})
     if (own := tape.dtype_of(result)) == "bool":
-        raise TypeError("score_mod must return a score, not a boolean; that is for masks.custom")
+        raise Untraceable("score_mod must return a score, not a boolean; that is for masks.custom")
     return _finish(tape, result, own if is_float(own) else dtype)
 
 
@@ -22,26 +22,26 @@ def trace_mask(function: Any) -> Traced:
     tape = Tape("the custom mask")
     result = _call(tape, function, dict.fromkeys(INDICES, "int64"))
     if (own := tape.dtype_of(result)) != "bool":
-        raise TypeError(f"the custom mask must return a boolean (True = visible), not {own}")
+        raise Untraceable(f"the custom mask must return a boolean (True = visible), not {own}")
     return _finish(tape, result, "bool")
 
 
 def _call(tape: Tape, function: Any, parameters: dict[str, str]) -> Any:
     expected = f"{tape.name} must be a function of ({', '.join(parameters)})"
     if not callable(function):
-        raise TypeError(f"{expected}, not {type(function).__name__}")
+        raise Untraceable(f"{expected}, not {type(function).__name__}")
     symbols = [tape.record(name, dtype) for name, dtype in parameters.items()]
     try:
-        result = dynamo.call(function, symbols) if is_dynamo_tracing() else function(*symbols)
+        result = carriers.call(function, symbols)
     except TypeError:
         signature = inspect.signature(getattr(function, "forward", function))
         try:
             signature.bind(*parameters)
         except TypeError:
-            raise TypeError(f"{expected}, but its signature is {signature}") from None
+            raise Untraceable(f"{expected}, but its signature is {signature}") from None
         raise
     if result is None:
-        raise TypeError(f"{tape.name} returned None")
+        raise Untraceable(f"{tape.name} returned None")
     return result
 
 

@@ -19,8 +19,8 @@ from headwise.core.expression.graph import Graph, Node
 from .dependence import frequencies
 
 
-def lower(graph: Graph, with_faults: bool) -> Graph:
-    frequency, nodes = frequencies(graph), list[Node]()
+def lower(graph: Graph, may_wrap: bool, with_faults: bool) -> Graph:
+    frequency, nodes = frequencies(graph, may_wrap), list[Node]()
     moved: list[int] = []
     flags: defaultdict[str, list[int]] = defaultdict(list)
 

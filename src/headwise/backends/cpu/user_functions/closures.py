@@ -10,7 +10,7 @@ import numpy as np
 from headwise.backends.cpu import isa
 from headwise.backends.cpu.abi import Captured, Closure, Params
 from headwise.backends.cpu.operands import address
-from headwise.backends.cpu.user_functions import function_cache
+from headwise.backends.cpu.user_functions import dependence, function_cache
 from headwise.backends.cpu.user_functions.function_cache import Routine, RoutineSpec
 from headwise.core import arrays
 from headwise.core.arrays import Array, is_tensor
@@ -147,7 +147,8 @@ def _load(
     numbers = {int(node.detail) for node in function.graph if node.op == "number"}
     stored = tuple("" if i in numbers else arrays.dtype_name(x) for i, x in enumerate(values))
     real = f"float{8 * arrays.accumulation_bytes(q)}"
-    spec = RoutineSpec(function.text, stored, role, slots, real, isa.current())
+    may_wrap = dependence.may_wrap(function)
+    spec = RoutineSpec(function.text, stored, role, slots, real, isa.current(), may_wrap)
     routine = function_cache.load(spec)
     params.n_buffers = max(params.n_buffers, routine.n_buffers)
     return routine

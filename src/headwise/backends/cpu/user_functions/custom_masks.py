@@ -79,5 +79,11 @@ def _scan(
 def _digest(x: Any) -> Any:
     if not hasattr(x, "shape"):
         return repr(x)
-    stored = np.ascontiguousarray(arrays.to_numpy(x.to_dense() if arrays.is_tensor(x) else x))
-    return tuple(x.shape), stored.dtype, hashlib.sha256(stored.data).digest()
+    stored = arrays.unexpanded(x.to_dense() if arrays.is_tensor(x) else x)
+    steps = None
+    if arrays.is_tensor(stored):
+        spanned = arrays.extent(stored.shape, stored.stride())
+        if spanned < stored.numel():  # its elements overlap, as those of `unfold` do
+            stored, steps = stored.as_strided((spanned,), (1,)), stored.stride()
+    data = np.ascontiguousarray(arrays.to_numpy(stored))
+    return tuple(x.shape), data.shape, steps, data.dtype, hashlib.sha256(data.data).digest()

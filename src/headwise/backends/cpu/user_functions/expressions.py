@@ -41,7 +41,7 @@ PARAMETERS = (
 def emit(spec: Any) -> tuple[str, int]:
     """The LLVM IR for a `RoutineSpec`, and how many buffers it needs."""
     source, module = _graph(spec), ir.Module()
-    graph = addressing.lower(source, with_faults=spec.role in ("mask", "score"))
+    graph = addressing.lower(source, spec.may_wrap, with_faults=spec.role in ("mask", "score"))
     ranks = {x.detail: len(x.args) for x in source if x.op in ("number", "load")}
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * len(PARAMETERS)), ENTRY)
     b, given = (
@@ -79,10 +79,19 @@ class _Values(dict[int, Any]):
     def __init__(self, tile: "_TileRoutine", inputs: dict[str, Any], known: Callable[[int], Any]):
         self.tile, self.inputs, self.known = tile, inputs, known
 
-    def __missing__(self, index: int) -> Any:
-        value = self.known(index)
-        self[index] = self._compute(self.tile.graph[index]) if value is None else value
-        return self[index]
+    def __missing__(self, wanted: int) -> Any:
+        pending = [wanted]  # not by recursion, which a long chain of operations would exhaust
+        while pending:
+            index = pending.pop()
+            if index in self:
+                continue
+            node, value = self.tile.graph[index], self.known(index)
+            missing = [i for i in node.args if i not in self] if value is None else []
+            if missing:
+                pending += [index, *reversed(missing)]
+            else:
+                self[index] = self._compute(node) if value is None else value
+        return self[wanted]
 
     def _compute(self, node: Node) -> Any:
         b, args = self.tile.b, [self[i] for i in node.args]
@@ -109,7 +118,8 @@ class _TileRoutine:
         self, b: Any, given: dict[str, Any], graph: Graph, ranks: Any, spec: Any, lanes: int
     ) -> None:
         self.b, self.given, self.graph, self.spec, self.lanes = b, given, graph, spec, lanes
-        self.frequency, self.row = frequencies(graph), ir.VectorType(ELEMENTS[spec.dtype], lanes)
+        self.frequency = frequencies(graph, spec.may_wrap)
+        self.row = ir.VectorType(ELEMENTS[spec.dtype], lanes)
         self.faults = [i for i, node in enumerate(graph) if node.op == "fault"]
         self.sums = [i for i, node in enumerate(graph) if node.op == "accumulate"]
         first = self._closure("captured")

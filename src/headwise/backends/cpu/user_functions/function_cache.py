@@ -16,6 +16,7 @@ class RoutineSpec(NamedTuple):
     slots: tuple[int, ...]  # the tensors that a derivative is taken by
     dtype: str  # that the kernel accumulates in
     isa: Isa
+    may_wrap: bool  # see dependence.may_wrap
 
 
 class Routine(NamedTuple):

@@ -4,11 +4,13 @@ Every value is a vector. One that is the same in all lanes has a single lane. No
 wrong, traps or gives an undefined result.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from headwise.core.expression.graph import ELEMENTARY, is_float
 
@@ -160,18 +162,41 @@ def _float_extreme(comparison: str) -> Callable[..., Any]:
 
 
 def _integer_power(b: Any, x: Any, y: Any) -> Any:
+    """It wraps round, as torch's does. Below 0, only 1 and -1 have a power that is not 0."""
+
     def by_squaring() -> Any:
-        # Past 63, or below 0, only the bases 1 and -1 have a power that is not 0 or too large.
-        outside, parity = b.icmp_unsigned(">", y, like(y, 63)), b.and_(y, like(y, 1))
-        exponent = b.select(outside, b.add(parity, like(y, 62)), y)
-        result, base = like(x, 1), x
-        for bit in range(6):
-            odd = b.trunc(b.lshr(exponent, like(y, bit)), vector(I1, y))
-            result, base = b.select(odd, b.mul(result, base), result), b.mul(base, base)
+        beyond = any_lane(b, b.icmp_unsigned(">", y, like(y, 63)))
+        result, base, rest = (cgutils.alloca_once_value(b, z) for z in (like(x, 1), x, y))
+        with cgutils.for_range(b, b.select(beyond, I64(63), I64(6))):
+            old, factor, bits = map(b.load, (result, base, rest))
+            b.store(b.select(b.trunc(bits, vector(I1, y)), b.mul(old, factor), old), result)
+            b.store(b.mul(factor, factor), base)
+            b.store(b.lshr(bits, like(y, 1)), rest)
         large = b.icmp_unsigned(">", b.add(x, like(x, 1)), like(x, 2))
-        return b.select(b.and_(outside, large), like(x, 0), result)
+        vanishes = b.and_(large, b.icmp_signed("<", y, like(y, 0)))
+        return b.select(vanishes, like(x, 0), b.load(result))
 
     return _either(b, b.icmp_signed("!=", y, like(y, 2)), by_squaring, lambda: b.mul(x, x))
+
+
+def _round_to_bfloat16(b: Any, x: Any) -> Any:
+    """To the nearest, and in a tie to the even one."""
+    bits = b.bitcast(x, vector(I32, x))
+    odd = b.and_(b.lshr(bits, like(bits, 16)), like(bits, 1))
+    rounded = b.and_(b.add(bits, b.add(odd, like(bits, 0x7FFF))), like(bits, -(2**16)))
+    return b.select(b.fcmp_unordered("!=", x, x), x, b.bitcast(rounded, x.type))
+
+
+def _round_to_float16(b: Any, x: Any) -> Any:
+    """Adding 2**13 times a number's power of two rounds off the 13 bits that float16 lacks."""
+    size, words = _intrinsic(b, "fabs", x), vector(I32, x)
+    power = b.and_(b.bitcast(size, words), words([0x7F800000] * words.count))
+    least, most = (like(power, (127 + exponent) << 23) for exponent in (-14, 16))
+    power = _intrinsic(b, "smin", _intrinsic(b, "smax", power, least), most)
+    addend = b.fmul(b.bitcast(power, x.type), like(x, 2.0**13))
+    rounded = b.fsub(b.fadd(size, addend), addend)
+    rounded = b.select(b.fcmp_ordered(">", rounded, like(x, 65504.0)), like(x, math.inf), rounded)
+    return _intrinsic(b, "copysign", rounded, x)
 
 
 def _quotient(b: Any, x: Any, y: Any) -> Any:
@@ -204,6 +229,8 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "minimum": _float_extreme("<"),
     "maximum": _float_extreme(">"),
     "pow": _float_power,
+    "round_to_float16": _round_to_float16,
+    "round_to_bfloat16": _round_to_bfloat16,
     "exp": _exp,
     "sigmoid": _sigmoid,
     "tanh": lambda b, x: elementary.emit_tanh(b, _vec(x), x),
