@@ -47,7 +47,7 @@ def main() -> None:
     ids, targets = (shard(x, 1, zigzag=True).to(device) for x in (text[:, :-1], text[:, 1:]))
     for step in range(STEPS):
         q, k, v = (headwise.split_heads(x, HEADS) for x in qkv(embed(ids)).chunk(3, -1))
-        z = headwise.distributed.attention(q, k, v, zigzag=True, mask=masks.causal(), alibi=slopes)
+        z = headwise.distributed.attention(q, k, v, mask=masks.causal(), alibi=slopes)
         logits = predict(headwise.merge_heads(z))
         loss = torch.nn.functional.cross_entropy(logits[0], targets[0], reduction="sum")
         loss = loss / arguments.tokens

@@ -56,6 +56,21 @@ def test_the_shape_of_a_written_out_mask():
     assert masks.documents([[0, 0, 1]] * 4).to_array(2, 3).shape == (4, 1, 2, 3)
 
 
+def test_a_function_of_the_batch_or_the_head_is_written_out_whole_or_refused():
+    mask = masks.custom(lambda b, h, i, j: j == b + 2 * h)
+    assert grid(mask, 1, 4, batch=2, heads=2) == "#... | ..#. | .#.. | ...#"
+    assert grid(mask & masks.lengths([4, 4]), 1, 4, 0, heads=1) == "#... | .#.."
+    for sizes, missing in ({}, "batch="), ({"batch": 2}, "heads="), ({"heads": 2}, "batch="):
+        with pytest.raises(ValueError, match=missing):
+            mask.to_array(1, 4, **sizes)
+
+
+def test_a_pickle_names_only_the_public_class():
+    mask = masks.custom(lambda b, h, i, j: j != 1) & masks.causal() | masks.lengths([1])
+    assert pickle.dumps(mask).count(b"headwise") == 1
+    assert grid(pickle.loads(pickle.dumps(mask)), 3, 3) == "#.. #.. #.#"
+
+
 PARTS = [
     masks.causal(),
     masks.window(2, 1),

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import headwise
 from headwise import masks
 from headwise.backends import cpu
-from headwise.distributed import attention, shard, unshard
+from headwise.distributed import attention, shard, sharding, unshard
 
 
 def serve(rank, folder, pipe):
@@ -25,6 +25,7 @@ def serve(rank, folder, pipe):
     groups = {size: dist.new_group(range(4 - size, 4), timeout) for size in (1, 2, 3)} | {4: None}
     while True:
         size, name, arguments = pickle.loads(pipe.recv_bytes())
+        sharding._orders.clear()  # each command stands for a program of its own
         try:
             reply = globals()[name](groups[size], *arguments)
         except Exception as error:
@@ -142,6 +143,17 @@ def dropout_without_a_seed(group, x):
     return out, headwise.attention(x, x, x, dropout=0.5)
 
 
+def by_default(group, orders, given):
+    """The ring's result and the expected one, after `shard` in each of these orders."""
+    torch.manual_seed(0)
+    whole = torch.randn(2, 20, 8)
+    for zigzag in orders:
+        x = shard(whole, group=group, zigzag=zigzag)
+    out = attention(x, x, x, group=group, mask=masks.causal(), **given)
+    expected = headwise.attention(whole, whole, whole, mask=masks.causal())
+    return unshard(out, group=group, **given), expected
+
+
 def inside_torch(group, how):
     torch.manual_seed(0)
     whole = torch.randn(2, 20, 8)
@@ -155,6 +167,8 @@ def inside_torch(group, how):
     if how == "jvp":
         return torch.func.jvp(attend, (x,), (x,))
     if how == "compile":
+        compiled_shard = torch.compile(shard, backend="eager", fullgraph=True)
+        assert torch.equal(compiled_shard(whole, group=group), x)
         attend = torch.compile(attend, backend="eager")
     with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
         out = attend(x)

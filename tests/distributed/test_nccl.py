@@ -29,6 +29,7 @@ def events(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     monkeypatch.setattr(agreement, "rank_and_size", lambda group: (0, 2))
+    monkeypatch.setattr("headwise.distributed.sharding._orders_of", lambda group: set())
     monkeypatch.setattr(dist, "get_backend", lambda group: "cpu:gloo,cuda:nccl")
     monkeypatch.setattr(dist, "all_gather_object", all_gather_object)
     monkeypatch.setattr(dist, "all_reduce", lambda x, group: events.append("all_reduce"))

@@ -154,6 +154,24 @@ def test_unshard_undoes_shard(ranks, x, zigzag):
         assert whole.dtype == x.dtype and torch.equal(whole, x)
 
 
+@pytest.mark.parametrize(
+    ("size", "orders", "given"),
+    [(2, [True], {}), (4, [True], {}), (3, [False], {}), (2, [False, True], {"zigzag": True})],
+)
+def test_attention_and_unshard_follow_shard(ranks, size, orders, given):
+    for got, expected in ranks.run(size, "by_default", orders, given):
+        torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("orders", "given"),
+    [([False, True], {}), ([False], {"zigzag": True}), ([True], {"zigzag": False})],
+)
+def test_an_order_that_is_unclear_or_not_shards_is_refused(ranks, orders, given):
+    for error in ranks.attempt(2, "by_default", orders, given):
+        assert type(error) is ValueError and "this group's shard" in str(error)
+
+
 X = normal(2, 4, 5, 8)
 
 

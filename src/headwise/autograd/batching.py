@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headwise.autograd.gradients import Inputs, Upstream, split_upstream
 from headwise.autograd.schema import OpArgs, differentiated, n_captured
 from headwise.core.options import SCORE_OPTIONS
 from headwise.core.sizes import MAX_LEADING_AXES, Sizes, measure
@@ -23,22 +24,26 @@ def forward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) 
 
 
 def backward_rule(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> Results:
-    call, mapped, size = OpArgs(*arguments[5:]), OpArgs(*axes[5:]), info.batch_size
+    (upstream, rest), (upstream_axes, rest_axes) = split_upstream(arguments), split_upstream(axes)
+    call, mapped, size = OpArgs(*rest), OpArgs(*rest_axes), info.batch_size
     summed = call.sinks is not None or differentiated(call)  # these take no further axis
     if summed or not _can_fold(call, mapped):
         return one_by_one(op, size, axes, arguments)
-    with_bias = arguments[4]
-    folded, padding = _fold(call, mapped, size, with_bias)
-    out, stats, d_out, d_lse = (
-        None if x is None else _in_front(x, axis, size, len(_own_shape(x, axis)) + padding)
-        for x, axis in zip(arguments[:4], axes[:4], strict=True)
-    )
-    assert stats is not None
-    grads = list(op(out, stats.contiguous(), d_out, d_lse, with_bias, *folded))
-    n_mapped = 4 if with_bias else 3
-    for i in range(n_mapped):
-        grads[i] = grads[i].reshape(size, *_own_shape(call[i], axes[5 + i]))
-    return tuple(grads), (*[0] * n_mapped, *[None] * (6 - n_mapped))
+    folded, padding = _fold(call, mapped, size, upstream.with_bias)
+
+    def fold(name: str) -> Any:
+        x, axis = getattr(upstream, name), getattr(upstream_axes, name)
+        return None if x is None else _in_front(x, axis, size, len(_own_shape(x, axis)) + padding)
+
+    stats = fold("stats").contiguous()
+    upstream = Upstream(fold("out"), stats, fold("d_out"), fold("d_lse"), upstream.with_bias)
+    *of_inputs, joined = op(*upstream, *folded)
+    names = ["q", "k", "v", "bias"] if upstream.with_bias else ["q", "k", "v"]
+    grads, result_axes = Inputs(*of_inputs)._asdict(), dict.fromkeys(Inputs._fields)
+    for name in names:
+        shape = _own_shape(getattr(call, name), getattr(mapped, name))
+        grads[name], result_axes[name] = grads[name].reshape(size, *shape), 0
+    return (*grads.values(), joined), (*result_axes.values(), None)
 
 
 def under_legacy_vmap(function: Callable[..., Any], *arguments: Any) -> Sequence[Tensor]:
@@ -70,7 +75,7 @@ def _fold(call: OpArgs, mapped: Any, size: int, with_bias: bool) -> tuple[OpArgs
     """The call with the mapped axis first, and how many axes of size 1 it gained after that."""
     own_rank = len(_sizes(call, mapped).scores)
     rank = max(own_rank, 4)  # the axis before the heads must stay the batch
-    q, k, v = (_in_front(call[i], mapped[i], size, rank) for i in range(3))
+    q, k, v = (_in_front(x, axis, size, rank) for x, axis in _qkv(call, mapped))
     bias = call.bias
     if bias is not None and (with_bias or mapped.bias is not None):
         bias = _in_front(bias, mapped.bias, size, rank)
@@ -78,7 +83,11 @@ def _fold(call: OpArgs, mapped: Any, size: int, with_bias: bool) -> tuple[OpArgs
 
 
 def _sizes(call: OpArgs, mapped: Any) -> Sizes:
-    return measure(*(_own_shape(call[i], mapped[i]) for i in range(3)))
+    return measure(*(_own_shape(x, axis) for x, axis in _qkv(call, mapped)))
+
+
+def _qkv(call: OpArgs, mapped: Any) -> list[tuple[Tensor, int | None]]:
+    return [(call.q, mapped.q), (call.k, mapped.k), (call.v, mapped.v)]
 
 
 def _own_shape(x: Any, axis: int | None) -> tuple[int, ...]:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from headwise import dense
 from headwise.core import dropout, spans
 from headwise.core.arrays import Array, like, to_numpy
 from headwise.core.expression.evaluator import modified_scores
@@ -48,49 +48,31 @@ def attention(
     def take(x: Array) -> Tensor:
         return like(x, q).to(q.dtype)
 
-    def grouped(x: Tensor) -> Tensor:
-        """(..., heads, n_q, d) -> (..., kv_heads, group * n_q, d)."""
-        x = x.expand(*sizes.rows, x.shape[-1])
-        return x.reshape(*sizes.lead, sizes.kv_heads, sizes.group * sizes.n_q, x.shape[-1])
+    def score_mod(scores: Tensor, visible: Tensor | None) -> Tensor:
+        return modified_scores(options.score_mod._replace(captured=captured), scores, visible)
 
-    def without_unseen(x: Tensor) -> Tensor:
-        """Padding may hold NaN, and 0 * NaN is NaN."""
-        if x.isfinite().all():
-            return x
-        return torch.where(grouped(visible).any(-2)[..., None], x, 0)
+    def drop(weights: Tensor) -> Tensor:
+        kept = dropout.kept(options.seed, options.dropout, sizes.scores, block.origin)
+        return weights * (take(kept) * dropout.keep_scale(options.dropout))
 
     keys = np.arange(sizes.n_k)
     on_host = not block.terms or isinstance(block.terms[0].start, np.ndarray)
-    visible = like(spans.visible(block.terms, keys if on_host else like(keys, q)), q)
-    if bias is not None:
-        bias = spans.fit_rank(bias, sizes.scores)
-        visible = visible & (bias != -math.inf)
-    q = torch.where(visible.any(-1)[..., None], q * options.scale, 0)
-    scores = (grouped(q) @ without_unseen(k).mT).reshape(sizes.scores)
-    if options.score_mod is not None:
-        scores = modified_scores(options.score_mod._replace(captured=captured), scores, visible)
-        visible = visible & (scores != -math.inf)
-        scores = torch.where(visible, scores, 0)
-    if options.softcap:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
-    if bias is not None:
-        scores = scores + bias
+    bias = None if bias is None else spans.fit_rank(bias, sizes.scores)
     if options.alibi is not None:
         positions = like(np.arange(sizes.n_q)[:, None], q) + like(options.offset, q)
-        scores = scores - take(options.alibi) * take(abs(positions - like(keys, q)))
-    scores = torch.where(visible, scores, -math.inf)
-
-    sink = q.new_full((1, 1), -math.inf) if sinks is None else sinks[..., None, None]
-    row_max = sink = spans.fit_rank(sink, sizes.scores).expand(*sizes.rows, 1)
-    if sizes.n_k:
-        row_max = torch.maximum(scores.detach().amax(-1, keepdim=True), sink)
-    empty = row_max == -math.inf
-    row_max = torch.where(empty, 0, row_max.detach())
-    exps = torch.exp(scores - row_max)
-    row_sum = torch.where(empty, 1, exps.sum(-1, keepdim=True) + torch.exp(sink - row_max))
-    if options.dropout:
-        kept = dropout.kept(options.seed, options.dropout, sizes.scores, block.origin)
-        exps = exps * (take(kept) * dropout.keep_scale(options.dropout))
-    out = (grouped(exps) @ without_unseen(v)).reshape(sizes.out) / row_sum
-    lse = torch.where(empty, -math.inf, row_max + row_sum.log())
-    return torch.where(visible.any(-1)[..., None], out, 0), lse[..., 0]
+        penalty = take(options.alibi) * take(abs(positions - like(keys, q)))
+        bias = -penalty if bias is None else bias - penalty
+    result = dense.attention(
+        q.expand(*sizes.rows, sizes.d_k),
+        k if k.ndim > 2 else k[None],
+        v if v.ndim > 2 else v[None],
+        options.scale,
+        visible=like(spans.visible(block.terms, keys if on_host else like(keys, q)), q),
+        score_mod=None if options.score_mod is None else score_mod,
+        softcap=options.softcap,
+        bias=bias,
+        sinks=None if sinks is None else spans.fit_rank(sinks[..., None, None], sizes.scores),
+        dropout=drop if options.dropout else None,
+        is_finite=all(bool(x.sum().isfinite()) for x in (q, k, v)),
+    )
+    return result.out, result.lse()

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from headwise.autograd import gradients, ops
+from headwise.autograd.gradients import N_INPUTS, Inputs, Upstream, inputs_of
+from headwise.autograd.schema import flatten, spread
 from headwise.core.expression.graph import Traced
 from headwise.core.mask import Mask
 from headwise.core.options import Options
@@ -17,7 +19,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     # NumPy arrays and lists stay among the options, where autograd need not see them.
     bias, sinks = (x if isinstance(x, Tensor) else None for x in (options.bias, options.sinks))
-    return _Attention.apply(q, k, v, bias, sinks, options, backend, *captured(options))
+    return _Attention.apply(options, backend, *Inputs(q, k, v, bias, sinks), *captured(options))
 
 
 def captured(options: Options) -> tuple[Any, ...]:
@@ -27,8 +29,9 @@ def captured(options: Options) -> tuple[Any, ...]:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor]:
-        q, k, v, _bias, _sinks, options, backend, *slots = call
+    def forward(ctx: Any, options: Options, backend: str, *given: Any) -> tuple[Tensor, Tensor]:
+        """`given` has the Inputs, and then the score_mod's slots."""
+        q, k, v, _bias, _sinks, *slots = given
         out, lse, stats = gradients.forward(q, k, v, options, backend)
         # Tensors are held only as saved ones, which checkpointing can drop and autograd can watch.
         held = {name: x for name, x in options._asdict().items() if isinstance(x, Tensor)}
@@ -46,17 +49,21 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         out, stats, q, k, v, *held = ctx.saved_tensors
+        _options, _backend, *needs = ctx.needs_input_grad
         options = ctx.options._replace(**dict(zip(ctx.held, held, strict=False)))
-        slots = [slot for slot, need in enumerate(ctx.needs_input_grad[7:]) if need]
         if (function := options.score_mod) is not None:
             pairs = zip(function.captured, held[len(ctx.held) :], strict=False)
             values = tuple(tensor if number is None else number for number, tensor in pairs)
-            options = options._replace(score_mod=Traced(function.text, values, tuple(slots)))
+            slots = tuple(slot for slot, need in enumerate(needs[N_INPUTS:]) if need)
+            options = options._replace(score_mod=Traced(function.text, values, slots))
         d_out = torch.zeros_like(out) if d_out is None else d_out
-        upstream = out, stats, d_out, d_lse, ctx.needs_input_grad[3]
-        run = ops.backward if _is_watched(d_out, d_lse) else gradients.backward
-        grads = run(*upstream, q, k, v, options, ctx.backend)
-        return ops.wanted(ctx.needs_input_grad, grads, range(7, len(ctx.needs_input_grad)))
+        upstream = Upstream(out, stats, d_out, d_lse, with_bias=inputs_of(needs).bias)
+        if _is_watched(d_out, d_lse):
+            grads = ops.backward(upstream, spread(flatten(q, k, v, options, ctx.backend)))
+        else:
+            of_inputs, of_slots = gradients.backward(upstream, q, k, v, options, ctx.backend)
+            grads = [*of_inputs, *of_slots]
+        return None, None, *ops.wanted(needs, grads, range(N_INPUTS, len(needs)))
 
 
 def _is_watched(d_out: Tensor, d_lse: Tensor | None) -> bool:
@@ -68,9 +75,5 @@ def _is_watched(d_out: Tensor, d_lse: Tensor | None) -> bool:
 
 def _callers_tensors(mask: Any) -> list[Tensor]:
     """Those that a mask holds without a copy. Saved, they raise if they change before backward."""
-    if not isinstance(mask, Mask):
-        return []
-    rules = [rule for term in mask._rules for rule in term]
-    given = [rule.arrays[0] for rule in rules if rule.kind == "array"]
-    given += [x for rule in rules if rule.kind == "custom" for x in rule.function.captured]
+    given = mask._arrays(only_callers=True) if isinstance(mask, Mask) else []
     return [array for array in given if isinstance(array, Tensor)]

@@ -1,6 +1,7 @@
 """Forward and backward through the kernels, as both routes run them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,40 @@ from torch import Tensor
 from headwise import backends
 from headwise.core import torch_internals, tracing
 from headwise.core.options import Options
+
+
+class Inputs(NamedTuple):
+    """Something for each input that has a gradient. Every op's call begins with these, in order."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any
+    sinks: Any
+
+
+class Upstream(NamedTuple):
+    """What backward takes besides the call."""
+
+    out: Any
+    stats: Any
+    d_out: Any
+    d_lse: Any
+    with_bias: bool
+
+
+N_INPUTS = len(Inputs._fields)
+
+
+def inputs_of(arguments: Sequence[Any]) -> Inputs:
+    """From a call's arguments, or from anything that has an item for each of them."""
+    return Inputs(*arguments[:N_INPUTS])
+
+
+def split_upstream(arguments: Sequence[Any]) -> tuple[Upstream, Sequence[Any]]:
+    """Backward's arguments as its own, and those of the call."""
+    count = len(Upstream._fields)
+    return Upstream(*arguments[:count]), arguments[count:]
 
 
 def readable(name: str, x: Tensor) -> Tensor:
@@ -36,27 +71,21 @@ def forward(
 
 
 def backward(
-    out: Tensor,
-    stats: Tensor,
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    with_bias: bool,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: Options,
-    backend: str,
-) -> list[Any]:
-    """Those of q, k, v, bias, sinks and the differentiated slots, each like its input, or None."""
+    upstream: Upstream, q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str
+) -> tuple[Inputs, list[Any]]:
+    """Those of the inputs and of the differentiated slots. Each is like its input, or None."""
     kernels, call = backends.prepare(backend, q, k, v, options)
+    out, stats, d_out, d_lse, with_bias = upstream
     d_out, d_lse = readable("d_out", d_out), None if d_lse is None else readable("d_lse", d_lse)
-    *grads, delta = kernels.backward(call, out, stats, d_out, d_lse, with_bias=with_bias)
+    dq, dk, dv, d_bias, *d_captured, delta = kernels.backward(
+        call, out, stats, d_out, d_lse, with_bias=with_bias
+    )
     with_sinks = isinstance(options.sinks, Tensor)
-    grads.insert(4, sink_gradient(call.options.sinks, stats, delta) if with_sinks else None)
-    inputs = [q, k, v, options.bias, options.sinks]
-    if (function := options.score_mod) is not None:
-        inputs += [function.captured[slot] for slot in function.differentiated]
-    return list(map(_summed_to, grads, inputs))
+    d_sinks = sink_gradient(call.options.sinks, stats, delta) if with_sinks else None
+    grads, inputs = (dq, dk, dv, d_bias, d_sinks), (q, k, v, options.bias, options.sinks)
+    function = options.score_mod
+    captured = [] if function is None else [function.captured[i] for i in function.differentiated]
+    return Inputs(*map(_summed_to, grads, inputs)), list(map(_summed_to, d_captured, captured))
 
 
 def sink_weights(sinks: Any, stats: Tensor) -> Tensor:

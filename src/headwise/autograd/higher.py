@@ -24,7 +24,7 @@ from headwise.core.problem import Problem
 Axes = tuple[int | None, int | None]  # a tensor's axis of queries and of keys, from the end
 
 _WHOLE, _QUERIES, _KEYS = (None, None), (-2, None), (None, -2)
-_OF_CALL = _QUERIES, _KEYS, _KEYS, (-2, -1), _WHOLE  # q, k, v, bias and sinks
+_OF_CALL = gradients.Inputs(q=_QUERIES, k=_KEYS, v=_KEYS, bias=(-2, -1), sinks=_WHOLE)
 
 
 @dataclass(frozen=True)

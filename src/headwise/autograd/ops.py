@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from headwise.autograd import batching, flops, gradients, higher, onnx, schema, tangents
+from headwise.autograd.gradients import N_INPUTS, Inputs, Upstream, inputs_of, split_upstream
 from headwise.autograd.higher import Derivative
-from headwise.autograd.schema import SCHEMA, OpArgs, flatten, gather, spread, unflatten
+from headwise.autograd.schema import SCHEMA, OpArgs, gather, spread, unflatten
 from headwise.core import arrays, sizes, torch_internals
 from headwise.core.errors import Unsupported
 
@@ -24,17 +25,12 @@ _BACKWARD_SCHEMA = (
 observers: list[Callable[[float, OpArgs], None]] = []
 
 
-def backward(*arguments: Any) -> Sequence[Tensor]:
-    """`gradients.backward`, where torch can see it."""
-    return _backward(arguments[:5], spread(flatten(*arguments[5:])))
-
-
 def wanted(needs: Sequence[bool], grads: Sequence[Any], captured: range) -> tuple[Any, ...]:
     """The gradients that autograd asks for, and None for every other input.
 
     `captured` says which inputs are the score_mod's slots.
     """
-    places = [*range(5), *[place for place in captured if needs[place]]]
+    places = [*range(N_INPUTS), *[place for place in captured if needs[place]]]
     chosen: list[Any] = [None] * len(needs)
     # Not zip(strict=), which torch 2.9's compiled autograd cannot carry across a graph break.
     for index, place in enumerate(places):
@@ -74,8 +70,9 @@ def _(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if not ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()):
         return mode.__torch_dispatch__(op, types, args, kwargs)
     with mode:
-        out, lse = onnx.attention(*unflatten(OpArgs(*args))[:4])
-        return out.to(lse.dtype if args[0].is_cpu else out.dtype), lse, torch.stack([lse] * 2, -1)
+        q, k, v, options, _backend = unflatten(OpArgs(*args))
+        out, lse = onnx.attention(q, k, v, options)
+        return out.to(lse.dtype if q.is_cpu else out.dtype), lse, torch.stack([lse] * 2, -1)
 
 
 @torch.library.custom_op(
@@ -88,34 +85,40 @@ def _backward_op(*arguments: Any) -> tuple[Tensor, ...]:
 
     An empty tensor stands for none.
     """
-    call, with_bias = OpArgs(*arguments[5:]), arguments[4]
-    out, stats, d_out, d_lse = arguments[:4]
-    grads = gradients.backward(out, stats, d_out, d_lse, with_bias, *unflatten(call))
-    joined = [x.reshape(-1).double() for x in grads[5:]]
-    grads[5:] = [torch.cat(joined) if joined else None]
-    for index, grad in enumerate(grads):
-        promised = _empty_gradient(call, with_bias, index)
-        if grad is None or grad.stride() != promised.stride():
-            grads[index] = promised if grad is None else promised.copy_(grad)
-    return tuple(grads)
+    upstream, rest = split_upstream(arguments)
+    call = OpArgs(*rest)
+    of_inputs, of_slots = gradients.backward(upstream, *unflatten(call))
+    joined = torch.cat([x.reshape(-1).double() for x in of_slots]) if of_slots else None
+    promised = _empty_gradients(*arguments)
+    return tuple(map(_laid_out_as, promised, [*of_inputs, joined]))
 
 
 @_backward_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_empty_gradient(OpArgs(*arguments[5:]), arguments[4], i) for i in range(6))
+    return _empty_gradients(*arguments)
 
 
-def _empty_gradient(call: OpArgs, with_bias: bool, index: int) -> Tensor:
-    """The shape, dtype and strides that the backward op promises."""
-    if index == 5:
-        return call.q.new_empty(
-            sum([x.numel() for x in _differentiated(call)]), dtype=torch.float64
-        )
-    x = (call.q, call.k, call.v, call.bias if with_bias else None, call.sinks)[index]
-    if x is None:
-        return call.q.new_empty(0)
-    heads = index < 3 and x.ndim > 2
-    return arrays.empty_heads(x, x.shape, x.dtype) if heads else x.new_empty(x.shape)
+def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    """The shapes, dtypes and strides that the backward op promises."""
+    upstream, rest = split_upstream(arguments)
+    call = OpArgs(*rest)
+
+    def like(x: Tensor | None, has_heads: bool = False) -> Tensor:
+        if x is None:
+            return call.q.new_empty(0)
+        heads = has_heads and x.ndim > 2
+        return arrays.empty_heads(x, x.shape, x.dtype) if heads else x.new_empty(x.shape)
+
+    qkv = [like(x, has_heads=True) for x in (call.q, call.k, call.v)]
+    n_joined = sum([x.numel() for x in _differentiated(call)])
+    joined = call.q.new_empty(n_joined, dtype=torch.float64)
+    return *qkv, like(call.bias if upstream.with_bias else None), like(call.sinks), joined
+
+
+def _laid_out_as(promised: Tensor, grad: Tensor | None) -> Tensor:
+    if grad is None:
+        return promised
+    return grad if grad.stride() == promised.stride() else promised.copy_(grad)
 
 
 def _differentiated(call: OpArgs) -> list[Tensor]:
@@ -123,7 +126,7 @@ def _differentiated(call: OpArgs) -> list[Tensor]:
     return [call.tensors[first + slot] for slot in schema.differentiated(call)]
 
 
-def _run_backward(upstream: Sequence[Any], flat: Sequence[Any]) -> tuple[Tensor, ...]:
+def _run_backward(upstream: Upstream, flat: Sequence[Any]) -> tuple[Tensor, ...]:
     """The op, with a gradient of its own for each captured tensor."""
     call = gather(flat)
     *grads, joined = _backward_op(*upstream, *call)
@@ -136,10 +139,12 @@ def _run_backward(upstream: Sequence[Any], flat: Sequence[Any]) -> tuple[Tensor,
     return tuple(grads)
 
 
-def _backward(upstream: Sequence[Any], flat: Sequence[Any]) -> Sequence[Tensor]:
+def backward(upstream: Upstream, flat: Sequence[Any]) -> Sequence[Tensor]:
+    """`gradients.backward`, where torch can see it, for a call's spread arguments."""
     if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot trace _Gradients
         return _run_backward(upstream, flat)
-    return _Gradients.apply(upstream[0].detach(), upstream[1].detach(), *upstream[2:], *flat)
+    detached = upstream._replace(out=upstream.out.detach(), stats=upstream.stats.detach())
+    return _Gradients.apply(*detached, *flat)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -149,24 +154,29 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 def _differentiate(ctx: Any, needs: Sequence[bool], d_out: Any, d_lse: Any) -> tuple[Any, ...]:
     out, stats, *flat = higher.saved(ctx)
-    upstream = out, stats, torch.zeros_like(out) if d_out is None else d_out, d_lse, needs[3]
-    grads = _backward(upstream, schema.differentiating(flat, needs))
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    upstream = Upstream(out, stats, d_out, d_lse, with_bias=inputs_of(needs).bias)
+    grads = backward(upstream, schema.differentiating(flat, needs))
     return wanted(needs, grads, schema.captured_places(flat))
 
 
 def _save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.mark_non_differentiable(output[2])
+    _out, _lse, stats = output
+    ctx.mark_non_differentiable(stats)
     _save(ctx, spread(OpArgs(*inputs)), output)
 
 
 def _differentiate_op(ctx: Any, d_out: Any, d_lse: Any, _d_stats: Any) -> tuple[Any, ...]:
-    # torch wants a list for each argument that it took for a list of tensors.
     given = ctx.needs_input_grad
     of_tensors = list(OpArgs(*given).tensors)
-    between = [False] * (len(ctx.constants) - 2 - 5 - len(of_tensors))
-    grads = _differentiate(ctx, [*given[:5], *between, *of_tensors], d_out, d_lse)
-    nothing = OpArgs(*grads[:5], *[[] if isinstance(x, list) else None for x in given[5:]])
-    return tuple(nothing._replace(tensors=list(grads[5 + len(between) :])))[: len(given)]
+    _out, _stats, *flat = ctx.constants
+    first_tensor = len(flat) - len(of_tensors)
+    needs = [*inputs_of(given), *[False] * (first_tensor - N_INPUTS), *of_tensors]
+    grads = _differentiate(ctx, needs, d_out, d_lse)
+    # torch wants a list for each argument that it took for a list of tensors.
+    others = [[] if isinstance(x, list) else None for x in given[N_INPUTS:]]
+    result = OpArgs(*inputs_of(grads), *others)._replace(tensors=list(grads[first_tensor:]))
+    return tuple(result)[: len(given)]
 
 
 class Transformable(torch.autograd.Function):
@@ -197,21 +207,23 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return _run_backward(arguments[:5], arguments[5:])
+        return _run_backward(*split_upstream(arguments))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Sequence[Tensor]) -> None:
         higher.save(ctx, inputs)
-        call = gather(inputs[5:])
-        places = schema.captured_places(inputs[5:])
-        by = [0, 1, 2, 3 if inputs[4] else None, None if call.sinks is None else 4]
-        by += [places[slot] for slot in schema.differentiated(call)]
+        upstream, flat = split_upstream(inputs)
+        call, slots = gather(flat), schema.captured_places(flat)
+        has_gradient = Inputs(True, True, True, upstream.with_bias, call.sinks is not None)
+        by = [place if has_gradient[place] else None for place in range(N_INPUTS)]
+        by += [slots[slot] for slot in schema.differentiated(call)]
         ctx.present = [index for index, place in enumerate(by) if place is not None]
-        given = [0] if inputs[3] is None else [0, 1]
-        ctx.vjp_of_call = Derivative.attention(inputs[5:]).vjp(
-            [i for i in by if i is not None], given
+        given = ["d_out"] if upstream.d_lse is None else ["d_out", "d_lse"]
+        ctx.vjp_of_call = Derivative.attention(flat).vjp(
+            [place for place in by if place is not None], range(len(given))
         )
-        ctx.places = [*range(5, len(inputs)), *[2 + i for i in given]]  # of its operands
+        # Where the vjp's operands are among the inputs.
+        ctx.places = [*range(len(upstream), len(inputs)), *map(Upstream._fields.index, given)]
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
@@ -226,7 +238,7 @@ class _Gradients(torch.autograd.Function):
         operands, own = ([x[i] for i in ctx.places] for x in (inputs, given))
         results = higher.push_forward(ctx.vjp_of_call, operands, own)
         found = dict(zip(ctx.present, results, strict=True))
-        count = max(5, ctx.present[-1] + 1)
+        count = max(N_INPUTS, ctx.present[-1] + 1)
         return tuple(found[i] if i in found else operands[0].new_empty(0) for i in range(count))
 
 

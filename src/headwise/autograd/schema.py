@@ -89,9 +89,10 @@ def unflatten(args: OpArgs) -> tuple[Tensor, Tensor, Tensor, Options, str]:
 
     def rule(text: str) -> Rule:
         kind, n_numbers, n_arrays = text.split(":")
-        if kind.startswith("custom="):
+        kind, _, graph_text = kind.partition("=")
+        if graph_text:
             captured = tuple(next(tensors) for _ in range(int(n_arrays)))
-            return Rule("custom", function=Traced(kind.removeprefix("custom="), captured))
+            return Rule(kind, function=Traced(graph_text, captured))
         return Rule(
             kind,
             tuple(next(numbers) for _ in range(int(n_numbers))),
@@ -143,10 +144,10 @@ def differentiating(flat: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
 
 
 def _as_data(rule: Rule) -> Rule:
-    if rule.kind != "custom":
+    if rule.function is None:
         return rule
     function = rule.traced().function
-    return Rule(f"custom={function.text}", (), tuple(_as_tensors(function)))
+    return Rule(f"{rule.kind}={function.text}", (), tuple(_as_tensors(function)))
 
 
 def _as_tensors(function: Traced) -> list[Tensor]:

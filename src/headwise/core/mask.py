@@ -1,4 +1,4 @@
-"""`Mask`: a lazy union of intersections of rules. spans.py lowers it for the kernels."""
+"""`Mask`: a lazy union of intersections of rules. mask_kinds.py lowers it for the kernels."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -7,20 +7,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from headwise.core import arrays, errors, spans, tracing
-from headwise.core.arrays import Array
-from headwise.core.spans import UNBOUNDED, Rule
+from headwise.core.arrays import HOST, Array
+from headwise.core.expression.graph import Traced
+from headwise.core.mask_kinds import KINDS, lower
+from headwise.core.spans import Rule
 
 _MAX_TERMS = 64  # `&` of unions multiplies their terms
-# The rank at which a rule's array has a batch axis; 0 if it never has one.
-_BATCHED_RANKS = {
-    "window": 0,
-    "packed": 0,
-    "packed_window": 0,
-    "lengths": 1,
-    "prefix": 1,
-    "padding": 2,
-    "documents": 2,
-}
 
 
 class Mask:
@@ -69,29 +61,51 @@ class Mask:
         return hash(self._outline())
 
     def __repr__(self) -> str:
-        return " | ".join(" & ".join(map(_describe, term)) for term in self._rules)
+        terms = ([KINDS[rule.kind].describe(rule) for rule in term] for term in self._rules)
+        return " | ".join(map(" & ".join, terms))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mask, (tuple(tuple(map(_picklable, term)) for term in self._rules),)
+        return Mask, ((),), [list(map(_as_tuple, term)) for term in self._rules]
+
+    def __setstate__(self, terms: list[list[Any]]) -> None:
+        self._rules = tuple(tuple(map(_from_tuple, term)) for term in terms)
 
     def to_array(
-        self, n_q: int, n_k: int, offset: Any = None, *, max_bytes: int = errors.DENSE_LIMIT
+        self,
+        n_q: int,
+        n_k: int,
+        offset: Any = None,
+        *,
+        batch: int | None = None,
+        heads: int | None = None,
+        max_bytes: int = errors.DENSE_LIMIT,
     ) -> np.ndarray:
-        """The dense mask: (n_q, n_k), or (batch, 1, n_q, n_k) if it has a batch axis."""
+        """The dense mask: (n_q, n_k), or (batch, 1, n_q, n_k) if it has a batch axis.
+
+        With `batch` or `heads`, which a custom mask of `b` or `h` needs: (batch, heads, n_q, n_k).
+        """
         sizes = arrays.as_int("n_q", n_q, 0), arrays.as_int("n_k", n_k, 0)
-        rules = self._with_arrays(arrays.to_numpy)._rules
+        traced, given = self._with_rules(Rule.traced), {"batch": batch, "heads": heads}
         offset = offset if offset is None else arrays.to_numpy(offset)
-        leading = [_leading_axes(rule) for term in rules for rule in term]
+        leading = [KINDS[rule.kind].leading_axes(rule) for rule in traced._each_rule()]
         leading.append((len(offset), 1) if np.ndim(offset) else ())
+        if batch is not None or heads is not None:
+            asked = (1 if n is None else arrays.as_int(name, n, 0) for name, n in given.items())
+            leading.append(tuple(asked))
         try:
             shape = (*np.broadcast_shapes(*leading), *sizes)
         except ValueError:
             raise errors.ShapeError(
                 f"the parts of this mask disagree on the batch or the heads: {leading}"
             ) from None
+        _refuse_missing_axes(traced._each_rule(), shape, given)
         errors.check_dense("the mask", shape, 1, max_bytes, "Pass the mask itself to attention.")
-        terms = spans.lower(rules, spans.place(shape, offset, arrays.HOST), offset is not None)
+        rules, frame = traced._with_arrays(arrays.to_numpy)._rules, spans.place(shape, offset, HOST)
+        terms = lower(rules, frame, offset is not None)
         return np.broadcast_to(spans.visible(terms, np.arange(n_k)), shape).copy()
+
+    def _each_rule(self) -> list[Rule]:
+        return [rule for term in self._rules for rule in term]
 
     def _outline(self) -> tuple[Any, ...]:
         def outline(r: Rule) -> tuple[Any, ...]:
@@ -99,8 +113,10 @@ class Mask:
 
         return tuple(tuple(map(outline, term)) for term in self._rules)
 
-    def _arrays(self) -> list[Array]:
-        rules = [rule for term in self._rules for rule in term]
+    def _arrays(self, only_callers: bool = False) -> list[Array]:
+        """With the values that its traced functions capture. The caller's are held uncopied."""
+        rules = self._each_rule()
+        rules = [r for r in rules if KINDS[r.kind].reads_callers_memory] if only_callers else rules
         return [x for r in rules for x in (*r.arrays, *getattr(r.function, "captured", ()))]
 
     def _identity(self) -> Any:
@@ -108,7 +124,7 @@ class Mask:
         identity: Any = self._rules
         for term in self._rules:
             for rule in term:
-                if rule.kind in ("array", "custom"):
+                if KINDS[rule.kind].reads_callers_memory:
                     return None
                 if rule.arrays:
                     identity = vars(self).setdefault("_token", object())
@@ -118,53 +134,50 @@ class Mask:
         """With copies of the caller's NumPy arrays, and with the values that functions capture."""
         if self._identity() is not None:
             return self
-        rules = self._with_arrays(arrays.snapshot)._rules
-        return Mask(tuple(tuple(rule.traced() for rule in term) for term in rules))
+        return self._with_arrays(arrays.snapshot)._with_rules(Rule.traced)
+
+    def _with_rules(self, change: Callable[[Rule], Rule]) -> "Mask":
+        return Mask(tuple(tuple(map(change, term)) for term in self._rules))
 
     def _with_arrays(self, change: Callable[[Array], Array]) -> "Mask":
-        return Mask(
-            tuple(
-                tuple(rule._replace(arrays=tuple(map(change, rule.arrays))) for rule in term)
-                for term in self._rules
-            )
-        )
+        return self._with_rules(lambda rule: rule._replace(arrays=tuple(map(change, rule.arrays))))
 
     def _has_entries(self) -> bool:
-        """Whether `_entries` knows all of its rules."""
-        return all(rule.kind in _BATCHED_RANKS for term in self._rules for rule in term)
+        """Whether `_entries` can cut all of its rules."""
+        return not any(KINDS[rule.kind].reads_callers_memory for rule in self._each_rule())
 
     def _entries(self, part: slice) -> "Mask":
         """The mask of these batch entries."""
 
         def cut(rule: Rule) -> Rule:
-            batched = _leading_axes(rule)[:1] > (1,)
+            batched = KINDS[rule.kind].leading_axes(rule)[:1] > (1,)
             return rule._replace(arrays=(rule.arrays[0][part],)) if batched else rule
 
-        return Mask(tuple(tuple(map(cut, term)) for term in self._rules))
+        return self._with_rules(cut)
 
     def _lower(self, frame: spans.Frame, offset_given: bool) -> tuple[spans.Term, ...]:
         """Lower once for all the layers of a model, which pass the same mask at the same sizes."""
         identity = self._identity()
         if identity is None or type(frame.offset) is not int:
-            return spans.lower(self._rules, frame, offset_given)
-        if identity is self._rules and frame.space is arrays.HOST and frame.n_q <= 2**14:
+            return lower(self._rules, frame, offset_given)
+        if identity is self._rules and frame.space is HOST and frame.n_q <= 2**14:
             return _lower_numbers(self._rules, frame, offset_given)
         device, stream = frame.space.device, None
         if device is not None and device.type == "cuda":
             # A graph would read cached spans after they are freed, and fills its own only when it
             # is replayed. Another stream would not wait for them to be written.
             if tracing.is_capturing(device):
-                return spans.lower(self._rules, frame, offset_given)
+                return lower(self._rules, frame, offset_given)
             stream = frame.space.xp.cuda.current_stream(device)
         key, last = (frame, offset_given, stream), self._last_lowering
         if last is None or last[0] != key:
-            last = self._last_lowering = key, spans.lower(self._rules, frame, offset_given)
+            last = self._last_lowering = key, lower(self._rules, frame, offset_given)
         return last[1]
 
 
 # A mask of numbers alone, such as causal(), is often constructed again for each call. Long
 # spans are not kept, since they would outlive the mask.
-_lower_numbers = lru_cache(maxsize=8)(spans.lower)
+_lower_numbers = lru_cache(maxsize=8)(lower)
 
 
 def as_mask(mask: Mask | Array) -> Mask:
@@ -192,34 +205,24 @@ def _combined(rules: spans.Rules) -> Mask:
     return Mask(rules)
 
 
-def _picklable(rule: Rule) -> Rule:
+def _as_tuple(rule: Rule) -> tuple[Any, ...]:
     """A lambda or a local function cannot be saved by name, so its graph is."""
-    return rule.traced() if "<" in getattr(rule.function, "__qualname__", "") else rule
+    if "<" in getattr(rule.function, "__qualname__", ""):
+        rule = rule.traced()
+    function = tuple(rule.function) if isinstance(rule.function, Traced) else rule.function
+    return rule.kind, rule.numbers, rule.arrays, function
 
 
-def _leading_axes(rule: Rule) -> tuple[int, ...]:
-    """The axes that a rule puts before (n_q, n_k)."""
-    if rule.kind == "array":
-        return tuple(rule.arrays[0].shape[:-2])
-    batched_rank = _BATCHED_RANKS.get(rule.kind)
-    if batched_rank and rule.arrays and rule.arrays[0].ndim == batched_rank:
-        return len(rule.arrays[0]), 1
-    return ()
+def _from_tuple(saved: tuple[Any, ...]) -> Rule:
+    kind, numbers, given, function = saved
+    return Rule(kind, numbers, given, Traced(*function) if type(function) is tuple else function)
 
 
-def _describe(rule: Rule) -> str:
-    if rule.kind == "window":
-        left, right = (None if reach == UNBOUNDED else reach for reach in rule.numbers)
-        return "causal()" if (left, right) == (None, 0) else f"window({left}, {right})"
-    if rule.kind == "custom":
-        return f"custom({getattr(rule.function, '__name__', '<function>')})"
-    if not rule.arrays:
-        return f"{rule.kind}({rule.numbers[0]})"
-    shown = [
-        str(x.tolist()) if x.ndim < 2 and sum(x.shape) <= 8 else f"<{tuple(x.shape)}>"
-        for x in rule.arrays
-    ]
-    numbers = (
-        ["causal=True"] * sum(rule.numbers) if rule.kind == "packed" else map(str, rule.numbers)
-    )
-    return f"{rule.kind}({', '.join([*shown, *numbers])})"
+def _refuse_missing_axes(rules: list[Rule], shape: tuple[int, ...], given: dict[str, Any]) -> None:
+    """A function of `b` or `h` has a result for each, and nothing says how many there are."""
+    graphs = [rule.function.graph for rule in rules if rule.function is not None]
+    read = {graph[i].op for graph in graphs for node in graph for i in node.args}
+    sizes = dict(zip(("batch", "heads"), (1, 1, *shape)[-4:-2], strict=True))
+    for index, axis in ("b", "batch"), ("h", "heads"):
+        if index in read and given[axis] is None and sizes[axis] == 1:
+            raise ValueError(f"this custom mask depends on {index}, so to_array needs {axis}=")

@@ -1,7 +1,7 @@
 """The one definition of masking: rules in, key spans out.
 
-A mask is a union of terms, and a term is an intersection of rules. Lowering settles offsets and
-inclusive bounds here, so that a kernel knows only this:
+A mask is a union of terms, and a term is an intersection of rules. Lowering, in mask_kinds.py,
+settles offsets and inclusive bounds, so that a kernel knows only this:
 
     key j is visible to a query  <=>  in some term,
         start <= j < stop,  every array and function is True there,  and every pair of ids is equal
@@ -12,16 +12,7 @@ Every array of a lowered term broadcasts against the scores, (..., heads, n_q, n
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from headwise.core.arrays import (
-    Array,
-    Space,
-    cast,
-    dtype_name,
-    is_integer,
-    is_tensor,
-    like,
-    to_numpy,
-)
+from headwise.core.arrays import Array, Space, cast, like, to_numpy
 from headwise.core.errors import ShapeError
 from headwise.core.expression import binding
 from headwise.core.expression.graph import Traced
@@ -119,23 +110,6 @@ def place(scores: tuple[int, ...], offset: Any, space: Space) -> Frame:
     return frame._replace(offset=frame.numbers("offset", offset, -MAX_TOKENS, MAX_TOKENS, fix))
 
 
-def lower(rules: Rules, frame: Frame, offset_given: bool) -> tuple[Term, ...]:
-    kinds = {rule.kind for term in rules for rule in term}
-    unplaced = frame.n_q != frame.n_k and not offset_given
-    if unplaced and "lengths" in kinds and kinds & {"window", "documents", "custom"}:
-        raise ValueError(
-            f"masks.lengths combined with a positional mask needs offset= when n_q ({frame.n_q}) "
-            f"and n_k ({frame.n_k}) differ. The default aligns the last query with the last key, "
-            "so in a partly filled cache a token would see its future. If the queries are the "
-            f"newest tokens, pass offset=lengths - {frame.n_q}"
-        )
-    if kinds == {"window"} and any(all(_hides_nothing(r, frame) for r in t) for t in rules):
-        return ()
-    return tuple(
-        intersect([_LOWERINGS[rule.kind](rule, frame) for rule in term], frame) for term in rules
-    )
-
-
 def visible(terms: Sequence[Term], keys: Array) -> Array:
     """The definition at the top of this file, as a dense array for `keys` = arange(n_k)."""
     union = keys < 0 if terms else keys >= 0
@@ -172,13 +146,6 @@ def fit_rank(x: Array, scores: Sequence[int]) -> Array:
     return x[(0,) * (x.ndim - len(scores))] if x.ndim > len(scores) else x
 
 
-def _hides_nothing(window: Rule, frame: Frame) -> bool:
-    """As a causal mask does while decoding."""
-    left, right = window.numbers
-    last = frame.offset + frame.n_q - 1
-    return type(last) is int and last - left <= 0 and frame.offset + right >= frame.n_k - 1
-
-
 def intersect(parts: list[Term], frame: Frame) -> Term:
     xp = frame.space.xp
     start, stop = frame.space.number(0), frame.space.number(frame.n_k)
@@ -192,98 +159,6 @@ def intersect(parts: list[Term], frame: Frame) -> Term:
         tuple(pair for part in parts for pair in part.ids),
         tuple(function for part in parts for function in part.functions),
     )
-
-
-def _window(rule: Rule, frame: Frame) -> Term:
-    left, right = rule.numbers
-    positions = frame.positions()
-    return Term(
-        None if left == UNBOUNDED else positions - left,
-        None if right == UNBOUNDED else positions + (right + 1),
-    )
-
-
-def _lengths(rule: Rule, frame: Frame) -> Term:
-    fix = f"k has {frame.n_k} tokens"
-    return Term(None, frame.numbers("masks.lengths", rule.arrays[0], 0, frame.n_k, fix))
-
-
-def _prefix(rule: Rule, frame: Frame) -> Term:
-    (n,) = rule.numbers or rule.arrays
-    return Term(None, frame.numbers("masks.prefix", n, 0, MAX_TOKENS, "it is a number of keys"))
-
-
-def _padding(rule: Rule, frame: Frame) -> Term:
-    space, n_k = frame.space, frame.n_k
-    given = space.take("masks.padding", rule.arrays[0])
-    if tuple(given.shape) != (frame.batch, n_k):
-        raise ShapeError(
-            f"masks.padding has shape {tuple(given.shape)}, but (batch, n_k) is "
-            f"{(frame.batch, n_k)}; it needs one entry for each key, cached keys included"
-        )
-    real = given != 0
-    if space.readable and bool((real & (given != 1)).any()):
-        raise ValueError(
-            "masks.padding takes 1 for a real token and 0 for padding; pass an additive mask "
-            "as bias=, and document numbers to masks.documents"
-        )
-    if n_k == 0:
-        return Term(None, None)
-    keys = space.arange(n_k)
-    start = space.xp.amin(space.xp.where(real, keys, n_k), 1)  # (batch,)
-    stop = space.xp.amax(space.xp.where(real, keys + 1, 0), 1)  # (batch,)
-    solid = space.readable and bool((real.sum(1) >= stop - start).all())
-    holes = () if solid else (frame.per_entry("masks.padding", real, columns=n_k),)
-    start, stop = (frame.per_entry("masks.padding", x) for x in (start, stop))
-    return Term(start, stop, holes)
-
-
-def _documents(rule: Rule, frame: Frame) -> Term:
-    space, xp, n_k = frame.space, frame.space.xp, frame.n_k
-    ids = space.integers("masks.documents", rule.arrays[0])
-    if ids.ndim not in (1, 2) or ids.shape[-1] != n_k:
-        raise ShapeError(
-            f"masks.documents has shape {tuple(ids.shape)}, but needs one id for each key: "
-            f"({n_k},) or (batch, {n_k})"
-        )
-    ids = xp.atleast_2d(ids)
-    entry = frame.per_entry("masks.documents", space.arange(len(ids)))
-    if 0 in ids.shape:
-        return Term(None, None)
-    extents = [_document_extents(row, space) for row in ids]
-    first, stop, count = (xp.stack(parts) for parts in zip(*extents, strict=True))  # (batch, n_k)
-    positions = frame.positions()
-    own = positions.clip(0, n_k - 1)  # a position outside the keys is in no document
-    span = Term(first[entry, own], xp.where(own == positions, stop[entry, own], 0))
-    if space.readable and bool((stop - first == count).all()):
-        return span
-    key_ids = frame.per_entry("masks.documents", cast(first, xp.int32), columns=n_k)
-    return span._replace(ids=((cast(span.start, xp.int32), key_ids),))
-
-
-def _document_extents(ids: Array, space: Space) -> tuple[Array, Array, Array]:
-    """For each key: its document's first key, one past its last, and how many keys it has."""
-    order = ids.argsort(stable=True) if is_tensor(ids) else ids.argsort(kind="stable")
-    low, high = (space.xp.searchsorted(ids[order], ids, side=side) for side in ("left", "right"))
-    return order[low], order[high - 1] + 1, high - low
-
-
-def _packed(rule: Rule, frame: Frame) -> Term:
-    if len(rule.arrays) == 1 and frame.n_q != frame.n_k:
-        raise ShapeError(
-            f"masks.packed needs cu_k when n_q ({frame.n_q}) and n_k ({frame.n_k}) differ"
-        )
-    cu_q, cu_k = boundaries(rule.arrays[0], rule.arrays[-1], frame)
-    if len(cu_q) == 1:
-        return Term(None, frame.space.number(0))
-    return in_sequences(cu_q, cu_k[:-1], cu_k[1:], packed_reach(rule), frame)
-
-
-def packed_reach(rule: Rule) -> tuple[int, ...]:
-    """How far a query sees to each side within its sequence."""
-    if rule.kind == "packed_window":
-        return rule.numbers
-    return UNBOUNDED, 0 if rule.numbers[0] else UNBOUNDED
 
 
 def in_sequences(
@@ -328,47 +203,3 @@ def _boundaries(name: str, values: Array, tokens: int, space: Space) -> Array:
                 f"masks.packed's {name} ends at {host[-1]}, but there are only {tokens} tokens"
             )
     return cu
-
-
-def _array(rule: Rule, frame: Frame) -> Term:
-    array = rule.arrays[0]
-    if dtype_name(array) != "bool":
-        fix = (
-            "For a tokenizer's attention_mask, use masks.padding(attention_mask)"
-            if is_integer(array)
-            else "To add it to the scores, pass it as bias="
-        )
-        raise TypeError(f"mask must be bool (True = visible), not {dtype_name(array)}. {fix}")
-    if array.ndim == 3 and len(frame.scores) > 3:
-        raise ShapeError(
-            f"mask {tuple(array.shape)} is 3-D against scores {frame.scores}, so its first axis "
-            "could be the batch or the heads. Pass mask[:, None] for the batch, or mask[None] "
-            "for the heads"
-        )
-    if tuple(array.shape) == (frame.batch, frame.n_k) and frame.batch not in (1, frame.n_q):
-        raise ShapeError(
-            f"mask {tuple(array.shape)} does not broadcast to the scores {frame.scores}. "
-            "For a (batch, n_k) array, use masks.padding(attention_mask)"
-        )
-    check_broadcast("mask", array.shape, frame.scores)
-    return Term(None, None, arrays=(fit_rank(frame.space.share("mask", array), frame.scores),))
-
-
-def _custom(rule: Rule, frame: Frame) -> Term:
-    traced = rule.traced().function
-    function = binding.bind("masks.custom", traced, frame.scores, frame.positions(), frame.space)
-    return Term(None, None, functions=(function,))
-
-
-# Each gives a term whose start or stop is None where the rule sets no bound.
-_LOWERINGS: dict[str, Callable[[Rule, Frame], Term]] = {
-    "window": _window,
-    "lengths": _lengths,
-    "prefix": _prefix,
-    "padding": _padding,
-    "documents": _documents,
-    "packed": _packed,
-    "packed_window": _packed,
-    "array": _array,
-    "custom": _custom,
-}

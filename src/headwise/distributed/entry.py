@@ -15,7 +15,7 @@ from headwise.core.options import Options
 from headwise.core.problem import Problem
 from headwise.core.sizes import measure
 from headwise.core.tracing import needs_grad
-from headwise.distributed import agreement, layout
+from headwise.distributed import agreement, layout, sharding
 from headwise.distributed.agreement import Facts, Group
 from headwise.distributed.ring import Ring
 
@@ -30,7 +30,7 @@ def attention(
     v: Tensor,
     *,
     group: Group = None,
-    zigzag: bool = False,
+    zigzag: bool | None = None,
     mask: Any = None,
     offset: Any = None,
     scale: float | None = None,
@@ -53,6 +53,7 @@ def attention(
         v: Likewise, (..., kv_heads, its keys, d_v).
         group: The ranks that share the sequence; all of them by default.
         zigzag: Whether the slices are those of `shard(x, zigzag=True)`, or follow in rank order.
+            By default, as this group's `shard` made them.
 
     The other options are those of `headwise.attention`, stated over the whole sequence and the
     same on every rank. `bias` and n x n masks are refused. With `seed=None`, the first rank draws
@@ -65,7 +66,8 @@ def attention(
         measure(q.shape, k.shape, v.shape)
         kernels, space = backends.choose(backend, q)
         agreement.check_transport(q, group)
-        shared = _describe_call(q, k, v, sinks) | {"zigzag": bool(zigzag)}
+        zigzag = sharding.is_zigzag(group, zigzag)
+        shared = _describe_call(q, k, v, sinks) | {"zigzag": zigzag}
         drawn = int(options.seed) if seed is None and options.seed is not None else None
         slices.append({**shared, "n_q": q.shape[-2], "n_k": k.shape[-2], "drawn seed": drawn})
     for name in shared:
@@ -153,17 +155,18 @@ def _refuse_unsupported(q: Any, mask: Any, backend: str, unsupported: dict[str, 
             "backend='reference' does not run across ranks; "
             "unshard the inputs and call headwise.attention"
         )
-    for term in () if mask is None else as_mask(mask)._rules:
-        if any(rule.kind == "custom" for rule in term):
+    if mask is None:
+        return
+    if any(rule.function is not None for rule in as_mask(mask)._each_rule()):
+        raise NotImplementedError(
+            "attention across ranks takes no masks.custom; use the other masks"
+        )
+    for array in as_mask(mask)._arrays(only_callers=True):
+        if array.ndim > 1 and min(array.shape[-2:]) > 1:
             raise NotImplementedError(
-                "attention across ranks takes no masks.custom; use the other masks"
+                f"attention across ranks takes no dense mask, but got {tuple(array.shape)}; "
+                "describe it with headwise.masks, over the whole sequence"
             )
-        for array in (rule.arrays[0] for rule in term if rule.kind == "array"):
-            if array.ndim > 1 and min(array.shape[-2:]) > 1:
-                raise NotImplementedError(
-                    f"attention across ranks takes no dense mask, but got {tuple(array.shape)}; "
-                    "describe it with headwise.masks, over the whole sequence"
-                )
 
 
 def _placeholder(x: Tensor, tokens: int) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwise.core import spans
+from headwise.core import mask_kinds, spans
 from headwise.core.arrays import HOST, to_numpy
 from headwise.heads.recording.capture import HIDING_BIAS, Capture
 from headwise.masks import Mask
@@ -84,7 +84,7 @@ def _by_rules(mask: Any, batch: int, n_k: int) -> np.ndarray:
         rules = tuple(
             r._replace(arrays=tuple(map(to_numpy, r.arrays))) for r in term if r.kind in kinds
         )
-        visible = spans.visible(spans.lower((rules,), frame, True), np.arange(n_k))
+        visible = spans.visible(mask_kinds.lower((rules,), frame, True), np.arange(n_k))
         return np.broadcast_to(visible, frame.scores)[:, 0, 0]
 
     unmarked = reduce(np.logical_and, [shown(t, "padding", "lengths") for t in mask._rules])

@@ -145,8 +145,7 @@ def test_empty_axes(batch, n_q, n_k):
 def test_a_sparse_mask_skips_whole_words_of_its_table():
     q, k = torch.randn(2, 130, 4), torch.randn(2, 3000, 4)
     mask = masks.custom(lambda b, h, i, j: (j // 200 == i // 64 * 4) | (j == 1543) | (j > 2900 + h))
-    visible = np.stack([mask.to_array(130, 3000, 0)] * 2)
-    visible[1, :, 2901] = False
+    visible = mask.to_array(130, 3000, 0, heads=2)[0]
     assert_close(attention(q, k, k, mask=mask, offset=0), attention(q, k, k, mask=visible))
 
 

@@ -15,7 +15,7 @@ def cuda(monkeypatch):
     state = Mock(capturing=False, stream="default")
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: state.stream)
-    monkeypatch.setattr(spans, "lower", lambda *_: object())
+    monkeypatch.setattr("headwise.core.mask.lower", lambda *_: object())
     return state
 
 
