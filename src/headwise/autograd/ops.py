@@ -174,7 +174,7 @@ def _differentiate_op(ctx: Any, d_out: Any, d_lse: Any, _d_stats: Any) -> tuple[
     needs = [*inputs_of(given), *[False] * (first_tensor - N_INPUTS), *of_tensors]
     grads = _differentiate(ctx, needs, d_out, d_lse)
     # torch wants a list for each argument that it took for a list of tensors.
-    others = [[] if isinstance(x, list) else None for x in given[N_INPUTS:]]
+    others: list[Any] = [[] if isinstance(x, list) else None for x in given[N_INPUTS:]]
     result = OpArgs(*inputs_of(grads), *others)._replace(tensors=list(grads[first_tensor:]))
     return tuple(result)[: len(given)]
 

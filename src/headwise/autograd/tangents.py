@@ -50,15 +50,14 @@ def jvp(out: Tensor, stats: Tensor, flat: Sequence[Any], tangents: Sequence[Any]
 def _jvp_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     out, stats, (*given, d_sinks), d_captured, op_args = _named(*arguments)
     q, k, v, options, name = schema.unflatten(op_args)
-    backend: Any  # the CPU's, which alone has this kernel
-    backend, call = backends.prepare(name, q, k, v, options)
+    _, call = backends.prepare(name, q, k, v, options)
     scores = call.sizes.scores
     given = [
         x if x is None else spans.fit_rank(gradients.readable("a tangent", x), scores)
         for x in given
     ]
     captured = {slot: x for slot, x in enumerate(d_captured) if x is not None}
-    d_out, d_lse = backend.jvp(call, stats.contiguous(), given, captured)
+    d_out, d_lse = backends.host.jvp(call, stats.contiguous(), given, captured)
     if call.options.sinks is not None:  # a sink draws the mean toward its own tangent
         own = 0 if d_sinks is None else spans.fit_rank(d_sinks[..., None, None], scores)[..., 0]
         shift = gradients.sink_weights(call.options.sinks, stats) * (d_lse - own)
