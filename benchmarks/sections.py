@@ -25,6 +25,18 @@ def _seeing(plan: Plan) -> list[Job]:
             Job("summarize-memory", partial(seeing.summarize_memory, plan.tokens(n)), str(n))
             for n in (8_000, 80_000)
         ),
+        *(
+            Job("observe-memory", partial(seeing.observe_memory, plan.tokens(n)), str(n))
+            for n in (4_000, 40_000)
+        ),
+        *(
+            Job(
+                "observe",
+                partial(seeing.observe_time, layers, plan.tokens(1_000), plan.pairs),
+                name,
+            )
+            for name, layers in [("every-head", None), ("two-layers", [10, 20])]
+        ),
         Job("survey-memory", partial(seeing.survey_memory, tokens)),
         Job("explorer", partial(seeing.explorer_opening, tokens)),
         Job("attribute", partial(seeing.attribution_time, plan.tokens(1_000), plan.pairs)),

@@ -1,4 +1,4 @@
-"""Time and memory of `survey`, its explorer, `attribute`, and `summarize` on long sequences."""
+"""Time and memory of `survey`, its explorer, `attribute`, `observe` and `summarize`."""
 
 import shutil
 import statistics
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 import headwise
 from benchmarks import processes, timing
@@ -18,6 +19,8 @@ from headwise.heads.models import pretrained
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP_TOKENS = 256
 HEAD_SIZE = 64
+NEW_TOKENS = 64
+SEGMENTS = 16
 
 
 @torch.no_grad()
@@ -75,6 +78,52 @@ def attribution_time(tokens: int = 1000, pairs: int = 3) -> Record:
     }
 
 
+@torch.no_grad()
+def observe_time(layers: list[int] | None, tokens: int = 1000, pairs: int = 3) -> Record:
+    """`generate` inside `observe`, with every query kept, against `generate` alone.
+
+    With every layer observed, that runs on SDPA. With some, it is accelerated too.
+    """
+    observed, plain = (pretrained.load_model(MODEL) for _ in range(2))
+    headwise.accelerate(observed)
+    if layers is not None:
+        headwise.accelerate(plain)
+    ids = _token_ids(tokens)
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+
+    def generate(model: Any) -> torch.Tensor:
+        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+
+    def ours() -> list[torch.Tensor]:
+        with headwise.observe(observed, _segments(tokens), layers=layers) as seen:
+            generate(observed)
+        return list(seen.values())
+
+    ours(), generate(plain)
+    times = timing.alternate(ours, partial(generate, plain), pairs)
+    which = "every head" if layers is None else f"{len(layers)} layers"
+    return {
+        "inputs": f"Observing {which} of SmolLM2-135M, {tokens:,} tokens and {NEW_TOKENS} new",
+        "value": 1 / times["ratio"],
+        "unit": f"times generate {'with SDPA' if layers is None else 'when accelerated'}",
+        "observe_seconds": times["our_seconds"],
+        "plain_seconds": times["their_seconds"],
+        "pairs": pairs,
+    }
+
+
+def observe_memory(tokens: int = 40_000) -> Record:
+    """Growth of resident memory while one small Llama layer generates, edited and observed."""
+    threads = torch.get_num_threads()
+    process = processes.start(_observe_peak, tokens, threads, **processes.EXACT_MEMORY)
+    return {
+        "inputs": f"Peak memory, generate under edit and observe, two heads on {tokens:,} tokens",
+        "value": processes.result(process) / 2**20,
+        "unit": "MiB",
+        "dense_mebibytes": 2 * 4 * tokens**2 / 2**20,
+    }
+
+
 def explorer_opening(tokens: int = 8000, runs: int = 3) -> Record:
     """From asking Chromium for the saved file until it has drawn the page."""
     from playwright.sync_api import sync_playwright
@@ -122,6 +171,29 @@ def _summarize_peak(tokens: int, threads: int) -> int:
     timing.use_threads(threads)
     prepared(512)()  # loading the kernels and starting the threads are not counted
     return processes.peak_growth(prepared(tokens))
+
+
+@torch.no_grad()
+def _observe_peak(tokens: int, threads: int) -> int:
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 256}
+    heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads)).eval()
+
+    def run(n: int) -> None:
+        ids, per_key = _token_ids(n) % 256, torch.zeros(n + 2)
+        with (
+            headwise.edit(model, score_mod=lambda score, b, h, i, j: score + per_key[j]),
+            headwise.observe(model, _segments(n)),
+        ):
+            model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
+
+    timing.use_threads(threads)
+    run(512)  # loading the kernels and starting the threads are not counted
+    return processes.peak_growth(partial(run, tokens))
+
+
+def _segments(tokens: int) -> torch.Tensor:
+    return torch.arange(tokens) * SEGMENTS // tokens
 
 
 def _seconds_to_open(browser: Any, path: Path) -> float:

@@ -3,6 +3,7 @@
 import doctest
 import re
 import shlex
+import shutil
 from importlib import import_module
 from pathlib import Path
 
@@ -22,6 +23,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @each_page
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "docs" / "speech.wav", tmp_path)
     namespace = {"__name__": "example"}
     blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
     for language, code in blocks:

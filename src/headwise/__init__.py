@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from headwise import nn as nn
     from headwise.backends.warm_up import precompile as precompile
     from headwise.cache import KVCache as KVCache
+    from headwise.heads.ablate import ablate as ablate
     from headwise.heads.attribute import attribute as attribute
-    from headwise.heads.edit import ablate as ablate
     from headwise.heads.edit import edit as edit
+    from headwise.heads.observe import observe as observe
     from headwise.heads.survey import survey as survey
     from headwise.takeover.acceleration import accelerate as accelerate
     from headwise.takeover.acceleration import restore as restore
@@ -52,7 +53,7 @@ _LAZY_NAMES = {
     "_rebuild_converted": "takeover.acceleration",  # pickles of accelerated models name these two
     "_warn_if_idle": "takeover.acceleration",
     "KVCache": "cache",
-    "ablate": "heads.edit",
+    "ablate": "heads.ablate",
     "accelerate": "takeover.acceleration",
     "attribute": "heads.attribute",
     "check": "tutorial.grader.grading",
@@ -60,6 +61,7 @@ _LAZY_NAMES = {
     "explain": "tutorial.explain",
     "install": "takeover.installation.entry",
     "load_ipython_extension": "takeover.installation.entry",
+    "observe": "heads.observe",
     "precompile": "backends.warm_up",
     "restore": "takeover.acceleration",
     "survey": "heads.survey",

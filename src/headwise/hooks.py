@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,34 +12,55 @@ from typing import Any, NamedTuple
 Hook = Callable[..., Any]
 
 
+class Stage(IntEnum):
+    """What a hook does, from the innermost to the outermost. So a watcher sees every change."""
+
+    CHANGES_OUTPUT = 0
+    WATCHES = 1
+    CHANGES_INPUTS = 2
+
+
 class _Registration(NamedTuple):
-    modules: frozenset[int]
     hook: Hook
+    stage: Stage
     thread: int | None
 
 
-_registered: list[_Registration] = []
+# By the id of a module, innermost first. Readers take no lock, so an entry is replaced whole.
+_registered: dict[int, tuple[_Registration, ...]] = {}
+_lock = threading.Lock()
 
 
 def wrap(module: Any, attention: Callable[..., Any]) -> Callable[..., Any]:
     """`attention`, inside the hooks on `module`."""
-    for modules, hook, thread in tuple(_registered):
-        if id(module) in modules and (thread is None or thread == threading.get_ident()):
+    for hook, _, thread in _registered.get(id(module), ()) if _registered else ():
+        if thread is None or thread == threading.get_ident():
             attention = partial(hook, attention, module)
     return attention
 
 
 def is_hooked(module: Any) -> bool:
-    return bool(_registered) and any(id(module) in x.modules for x in tuple(_registered))
+    return bool(_registered) and id(module) in _registered
 
 
 @contextmanager
-def register(modules: Iterable[Any], hook: Hook, *, all_threads: bool = False) -> Iterator[None]:
-    """Hook these modules' attention, on this thread by default. Later hooks wrap earlier ones."""
-    thread = None if all_threads else threading.get_ident()
-    registration = _Registration(frozenset(map(id, modules)), hook, thread)
-    _registered.append(registration)
+def register(
+    modules: Iterable[Any], hook: Hook, stage: Stage = Stage.WATCHES, *, all_threads: bool = False
+) -> Iterator[None]:
+    """Hook these modules' attention, on this thread by default. Earlier changes apply first."""
+    new = _Registration(hook, stage, None if all_threads else threading.get_ident())
+    hooked = {id(module): module for module in modules}  # kept, so that no id is used again
+    with _lock:
+        for key in hooked:
+            earlier = _registered.get(key, ())
+            joined = (new, *earlier) if stage == Stage.CHANGES_INPUTS else (*earlier, new)
+            _registered[key] = tuple(sorted(joined, key=lambda entry: entry.stage))
     try:
         yield
     finally:
-        _registered.remove(registration)
+        with _lock:
+            for key in hooked:
+                if rest := tuple(entry for entry in _registered[key] if entry is not new):
+                    _registered[key] = rest
+                else:
+                    del _registered[key]

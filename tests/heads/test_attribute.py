@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from heads import tiny
+from heads import dense, tiny
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -54,6 +54,39 @@ def test_effects_match_hooks_on_the_eager_model(kind, with_source, method):
     expected = by_hand(model, metric, inputs, source, method)
     assert min(row.abs().max() for row in expected) > 10 * CLOSE["atol"]
     assert_close(headwise.attribute(model, metric, inputs, source, method), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("on", ["q", "k", "v"])
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_effects_of_queries_keys_and_values_match_dense_attention(kind, on):
+    model, inputs = tiny.build(kind), tiny.inputs(kind)
+    source = {name: x if "mask" in name else x.flip(-1) for name, x in inputs.items()}
+
+    def metric(output):
+        return output.logits[tiny.real_rows(inputs)][..., :8].sin().mean()
+
+    stored = {}
+    with dense.attention(model, **{on: stored.setdefault}):
+        model(**source)
+
+    def mixed(shares):
+        with dense.attention(model, **{on: lambda i, x: x.lerp(stored[i].detach(), shares[i])}):
+            return metric(model(**inputs))
+
+    heads = 2 if kind == "llama" and on != "q" else 4
+    none = torch.zeros(len(stored), heads, 1, 1, requires_grad=True)
+    (slopes,) = torch.autograd.grad(mixed(none), none)
+    exact = torch.stack([mixed(one.view_as(none)) - mixed(none) for one in torch.eye(none.numel())])
+    for method, expected in ("gradient", slopes), ("patch", exact):
+        found = headwise.attribute(model, metric, inputs, source, method, on=on)
+        assert_close(torch.stack(found), expected.view(-1, heads), **CLOSE)
+
+
+@pytest.mark.parametrize(("given", "method"), [(PAIR[:1], "patch"), (PAIR, "gradient")])
+def test_only_with_a_source_is_the_default_an_estimate(given, method):
+    model = tiny.build("gpt2")
+    expected = headwise.attribute(model, last_logit, *given, method=method)
+    assert_close(headwise.attribute(model, last_logit, *given), expected, atol=0, rtol=0)
 
 
 @both_methods
@@ -126,7 +159,7 @@ def test_the_gradient_is_the_limit_of_patching_for_a_shared_and_noisy_module(che
 def test_a_layer_that_runs_without_gradients_is_refused_not_given_zeros():
     model = Twice(torch.no_grad()(lambda layer, x: layer(x)))
     with pytest.raises(ValueError, match="runs layer 0 without gradients"):
-        headwise.attribute(model, torch.sum, {"x": torch.ones(1, 2, 8).double()})
+        headwise.attribute(model, torch.sum, {"x": torch.ones(1, 2, 8).double()}, None, "gradient")
 
 
 def state(model):
@@ -149,6 +182,8 @@ def state(model):
         ({"metric": lambda out: out}, "must return a scalar"),
         ({"inputs": {"input_ids": [[1]]}}, "return_tensors"),
         ({"layers": [2]}, "no layer 2"),
+        ({"on": "weights"}, "on must be"),
+        ({"inputs": PAIR[0] | {"mask": headwise.masks.causal()}}, "would ignore mask="),
         ({"method": "exact"}, "'gradient' or 'patch'"),
     ],
 )
@@ -171,7 +206,7 @@ def test_the_model_is_left_as_it_was_also_after_a_mistake(changed, message, meth
 @pytest.mark.parametrize("cut", [torch.Tensor.item, torch.Tensor.detach, torch.Tensor.argmax])
 def test_a_metric_without_a_gradient_is_refused(cut):
     with pytest.raises(ValueError, match=r"no gradient.*method='patch'"):
-        headwise.attribute(tiny.build("gpt2"), lambda out: cut(last_logit(out)), PAIR[0])
+        headwise.attribute(tiny.build("gpt2"), lambda out: cut(last_logit(out)), *PAIR)
 
 
 @pytest.mark.parametrize("seconds", [0, float("inf")])

@@ -93,6 +93,16 @@ def hooked(model, fn):
         yield
 
 
+def state(model):
+    """All that a block may change on a model, and must put back."""
+    modules = [
+        (type(m), m.training, dict(m._forward_pre_hooks), dict(m._forward_hooks))
+        for m in model.modules()
+    ]
+    backend = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    return backend, modules, [x.requires_grad for x in model.parameters()]
+
+
 def real_rows(given):
     """Which rows of the model's output are no padding."""
     mask = given.get("decoder_attention_mask", given.get("attention_mask"))

@@ -152,6 +152,10 @@ def is_in_fake_or_proxy_mode() -> bool:
     return any(private._get_dispatch_mode(key) is not None for key in keys)
 
 
+def is_in_backward() -> bool:
+    return bool(_torch()._C._current_graph_task_id() != -1)
+
+
 def flop_counters() -> list[Any]:
     """The FlopCounterModes, from the innermost dispatch mode to the first of another kind."""
     if is_dynamo_tracing() or not _torch()._C._len_torch_dispatch_stack():
@@ -281,6 +285,11 @@ def has_global_forward_hooks() -> bool:
 def forward_hooks(module: Any) -> list[Callable[..., Any]]:
     """Those that run before `forward`, and those that run after it."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def forward_hook_tables(module: Any) -> list[Any]:
+    """The ordered dicts in which registering either kind of hook makes an entry, by its id."""
+    return [module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs, module._forward_hooks]
 
 
 def remove_forward_hook(module: Any, hook: Callable[..., Any]) -> None:

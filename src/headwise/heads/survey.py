@@ -1,10 +1,12 @@
 """One forward pass of a model, and what each of its heads did."""
 
+import copy
 import difflib
 import inspect
 import os
+import textwrap
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,31 +18,47 @@ with needs_extra("models"):
 
 from headwise.core.files import write_atomically
 from headwise.heads import explorer_data
-from headwise.heads.models import input_checks
-from headwise.heads.models.selection import choose_layers
-from headwise.heads.recording import rollout
+from headwise.heads.models.inputs import checked, is_from_transformers, unwrapped
+from headwise.heads.models.selection import AttentionModules, Selection
+from headwise.heads.recording import head_rows, rollout, table
+from headwise.heads.recording.copies import Copies
+from headwise.heads.recording.effects import match_effects
 from headwise.heads.recording.layers import Effects, Layer, Layers
 from headwise.heads.recording.output_projection import ProjectionFinder
-from headwise.heads.recording.recorder import LayerCall, record_pass
+from headwise.heads.recording.recorder import LayerCall, record_pass, recorded_layers
 from headwise.heads.recording.sources import Sources
-from headwise.takeover.acceleration import accelerated, attention_modules
+from headwise.takeover.acceleration import accelerated
 from headwise.viewer import explorer, page
+from headwise.viewer.text import printable
 
 __all__ = ["Survey", "survey"]
 
+_TEXT_WIDTH = 80
+
 
 class Survey:
-    """What `survey` found. In a notebook it shows as the explorer.
+    """What `survey` found. A notebook shows it as the explorer, and `print` as a table of heads.
 
     Attributes:
         output: The model's own output.
         layers: The layers, by index or by name.
     """
 
-    _effects: Effects | None = None  # set by the command line, for the explorer
+    _effects: Effects | None = None
 
     def __init__(self, output: Any, layers: Layers, sources: Sources) -> None:
         self.output, self.layers, self._sources = output, layers, sources
+
+    def with_effects(self, effects: Any) -> "Survey":
+        """The same survey, whose explorer and table also show what `attribute` found.
+
+        Args:
+            effects: The result of `attribute` for all the model's layers, or a dict from some
+                layers to their part of it.
+        """
+        shown = copy.copy(self)
+        shown._effects = match_effects(self.layers, effects)
+        return shown
 
     def save_html(self, path: str | os.PathLike[str], *, entry: int = 0) -> None:
         """Write the explorer for one batch entry, as a file that works offline."""
@@ -65,11 +83,25 @@ class Survey:
         heads = sum(layer.heads for layer in self.layers)
         return f"<Survey of {self._sources.model_name}: {len(self.layers)} layers, {heads} heads>"
 
+    def __str__(self) -> str:
+        heads, note = head_rows.of_layers(self.layers), []
+        if self._effects:
+            head_rows.add_effects(heads, self._effects, "effect")
+            heads = head_rows.sorted_descending(heads, "effect")
+            note = textwrap.wrap(f"Effect: {self._effects.description}", _TEXT_WIDTH)
+        blocks: list[list[Any]] = [
+            [printable(self._sources.model_name)],
+            table.of_heads(heads) if heads else [],
+            table.of_roles(head_rows.labelled(heads)),
+            note,
+        ]
+        return "\n\n".join("\n".join(map(str, block)) for block in blocks if block)
+
 
 def survey(
     model: torch.nn.Module,
     *,
-    layers: Iterable[int | str] | int | str | None = None,
+    layers: Selection = None,
     rows: Any = None,
     top_k: int = 4,
     grid: int | tuple[int, int] | None = 64,
@@ -80,12 +112,14 @@ def survey(
 ) -> Survey:
     """Run `model(**inputs)` once and summarize every head, in memory linear in the tokens.
 
-    The pass runs in eval mode and without gradients, and the model is left as it was. Without
-    inputs, a text model reads seeded repeated random tokens, which bring the heads' roles out.
+    The pass runs in eval mode and without gradients, and the model and a given cache are left as
+    they were. Without inputs, a text model reads seeded repeated random tokens, which bring the
+    heads' roles out.
 
     Args:
         model: Any model that `accelerate` accepts, whether or not it has been accelerated.
-        layers: Indices or names of the attention modules to keep. All, by default.
+        layers: Indices or names of the attention modules to keep, "encoder", "decoder" or "cross".
+            All, by default.
         rows: Limits the summaries and scores to these queries.
         top_k: How many of each query's largest weights a summary keeps.
         grid: The cells of the pooled maps: (rows, columns), or the most along either axis.
@@ -99,12 +133,14 @@ def survey(
     generate = as_int("generate", 0 if generate is None else generate, 0)
     with accelerated(model), ExitStack() as stack:
         _refuse_near_misses(model, inputs)
-        modules = attention_modules(model)
-        names = list(modules)
-        wanted = set(choose_layers(names, layers))
+        modules = AttentionModules(model)
+        wanted = modules.choose(layers)
+        recorded = recorded_layers(modules, wanted)
         inputs = _surveyed_inputs(model, inputs, generate)
-        sources = Sources(model, inputs, tokenizer)
-        finder = stack.enter_context(ProjectionFinder(model).watching()) if keep_outputs else None
+        sources, copies = Sources(unwrapped(model), inputs, tokenizer), Copies()
+        finder = None
+        if keep_outputs:
+            finder = stack.enter_context(ProjectionFinder(modules, recorded).watching())
         found: list[Layer] = []
         calls: Counter[int] = Counter()
         self_calls: list[tuple[int, int]] = []
@@ -117,31 +153,46 @@ def survey(
             if seen.index in wanted:
                 _, side = sources.sides(seen.name, seen.kind)
                 ids = sources.ids(seen.name, side, seen.real_keys.shape)
-                found.append(layer := Layer(seen, call, ids, rows, top_k, grid))
+                found.append(layer := Layer(seen, call, ids, rows, top_k, grid, copies))
                 if finder:
-                    layer._keep_outputs(seen, finder.follow(modules[seen.name], seen.out))
+                    layer._keep_outputs(seen, finder.follow(modules.modules[seen.index], seen.out))
             elif finder:
                 finder.stop()
 
-        output = record_pass(model, inputs, keep)
+        output = record_pass(model, inputs, keep, wanted)
     if wanted and not found:
         raise ValueError("the pass ran none of the chosen attention modules; check the inputs")
-    return Survey(output, Layers(names, found, self_calls), sources)
+    self_calls = _with_neighbours(self_calls, modules, recorded)
+    return Survey(output, Layers(modules.names, found, self_calls), sources)
+
+
+def _with_neighbours(
+    calls: list[tuple[int, int]], modules: AttentionModules, recorded: set[int]
+) -> list[tuple[int, int]]:
+    """With the unrecorded self-attention beside each call, so that `rollout` finds the gaps."""
+    every = range(len(modules.names))
+    order = [index for index in every if index in recorded or modules.part(index) != "cross"]
+    joined = []
+    for index, call in calls:
+        at = order.index(index)
+        nearby = order[max(at - 1, 0) : at + 2]
+        joined += [(i, call) for i in nearby if i == index or i not in recorded]
+    return joined
 
 
 def _surveyed_inputs(model: Any, inputs: Mapping[str, Any], generate: int) -> dict[str, Any]:
-    if not input_checks.is_from_transformers(model):
+    if generate and not is_from_transformers(model):
+        raise ValueError(
+            f"generate= needs a transformers model, not a {type(model).__name__}; generate "
+            "the tokens first, and survey the whole sequence"
+        )
+    if not is_from_transformers(unwrapped(model)):
         if not inputs:
             raise TypeError("give the model's inputs by name, as in survey(model, src=x)")
-        if generate:
-            raise ValueError(
-                f"generate= needs a transformers model, not a {type(model).__name__}; generate "
-                "the tokens first, and survey the whole sequence"
-            )
-        return dict(inputs)
+        return checked(model, inputs)
     from headwise.heads.models import generation, prompts
 
-    inputs = input_checks.checked(model, inputs or prompts.repeated_tokens(model).inputs)
+    inputs = checked(model, inputs or prompts.repeated_tokens(unwrapped(model)).inputs)
     return generation.continued(model, inputs, generate) if generate else inputs
 
 

@@ -146,6 +146,10 @@ def test_heads_are_ranked_by_their_effect_on_a_target(
     assert found["metric"]["value"] == pytest.approx(metric(model(**inputs[0])).item(), abs=1e-5)
 
 
+def test_without_a_contrast_the_effects_are_exact(run):
+    assert report(run("gpt2", "a b a", "--target", "b", "--json"))["metric"]["method"] == "patch"
+
+
 def test_effects_reach_the_table_the_csv_and_the_explorer(run):
     Path("text").write_text("a b a")
     Path("other").write_bytes("a c a".encode("utf-8-sig"))

@@ -1,7 +1,7 @@
 """`headwise survey`: what every head of a model does on a text or an image."""
 
 import re
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +12,7 @@ from headwise.cli import console
 from headwise.cli.console import flag, option
 from headwise.cli.survey import tables
 from headwise.core.files import write_atomically
+from headwise.heads.recording import table
 from headwise.viewer.text import plain_numbers
 
 MAX_CHARACTERS = 8_000_000  # about two million tokens
@@ -27,7 +28,9 @@ def survey(
     answer: Annotated[
         str | None, option("TEXT", "Append an answer, and rank the passages that it looked at.")
     ] = None,
-    layers: Annotated[str | None, option("LIST", "Only these layers, such as 0,4-7.")] = None,
+    layers: Annotated[
+        str | None, option("LIST", "Only these layers, such as 0,4-7 or cross.")
+    ] = None,
     ablate: Annotated[
         bool, flag("--ablate", "Rank heads by the loss change when ablated.")
     ] = False,
@@ -47,7 +50,10 @@ def survey(
         ),
     ] = None,
     method: Annotated[
-        str | None, option("gradient|patch", "First-order, the default; or exact, one pass a head.")
+        str | None,
+        option(
+            "gradient|patch", "First-order, the default with --contrast; or exact, one pass a head."
+        ),
     ] = None,
     sort: Annotated[str | None, option("SCORE", "Sort by a score, such as induction.")] = None,
     top: Annotated[int | None, option("N", "List only the first N rows.", min=1)] = None,
@@ -85,13 +91,13 @@ def survey(
     _check_outputs([path for path in (csv, html) if path], [file or image, contrast_path])
     chosen = None if layers is None else _layer_list(layers)
 
-    from headwise.heads.models import (
-        pretrained,  # first, since it names the extra if that is missing
-    )
+    # This import comes first, since it names the extra if that is missing.
+    from headwise.heads.models import pretrained
 
     # isort: split
-    from headwise.cli.survey import importance, passages, report_rows, targets
+    from headwise.cli.survey import importance, passages, spreadsheet, targets
     from headwise.heads.models import prompts
+    from headwise.heads.recording import head_rows
 
     with ExitStack() as stack:
         if serve:
@@ -110,10 +116,13 @@ def survey(
 
         console.progress(f"Surveying {prompt.about}")
         options = prompts.supported_options(network, use_cache=False, logits_to_keep=1)
-        found = headwise.survey(
-            network, layers=chosen, tokenizer=tokenizer, **prompt.inputs, **options
-        )
-        heads = report_rows.head_records(found.layers)
+        with (
+            passages.observing(network, chosen, prompt.answer) if answer else nullcontext() as seen
+        ):
+            found = headwise.survey(
+                network, layers=chosen, tokenizer=tokenizer, **prompt.inputs, **options
+            )
+        heads = head_rows.of_layers(found.layers)
         report: dict[str, Any] = {"model": model, "input": prompt.about}
         indices = [layer.index for layer in found.layers]
         if loss_inputs is not None:
@@ -122,21 +131,17 @@ def survey(
             )
             report["loss"] = plain_numbers(loss)
         elif words:
-            report["metric"], found._effects = metric.measure(indices, method or "gradient")
+            report["metric"], found._effects = metric.measure(indices, method)
         if effect and found._effects:
-            for head in heads:
-                head[effect] = plain_numbers(
-                    found._effects.values[head["layer"]][head["head"]].item()
-                )
+            head_rows.add_effects(heads, found._effects, effect)
         if order:
-            heads = report_rows.sorted_descending(heads, order)
-        report |= {"labelled": report_rows.labelled(heads), "heads": heads[:top]}
-        if prompt.answer is not None:
-            ranked = passages.rank(network, found.layers, prompt.answer)
-            report["passages"] = report_rows.passage_records(ranked)[:top]
+            heads = head_rows.sorted_descending(heads, order)
+        report |= {"labelled": head_rows.labelled(heads), "heads": heads[:top]}
+        if seen is not None:
+            report["passages"] = passages.rank(network, seen, prompt.answer)[:top]
 
         if csv is not None:
-            write_atomically(csv, report_rows.to_csv(report.get("passages", report["heads"])))
+            write_atomically(csv, spreadsheet.to_csv(report.get("passages", report["heads"])))
             console.progress(f"Wrote {csv}")
         if html is not None:
             found.save_html(html)
@@ -168,12 +173,12 @@ def _target_words(
 
 def _order(sort: str | None, effect: str | None) -> str | None:
     """The field to sort by, which is given by its name or by its heading in the table."""
-    if sort is None or (effect and sort in (effect, tables.EFFECTS[effect])):
+    if sort is None or (effect and sort in (effect, table.EFFECTS[effect])):
         return effect
-    for name, (heading, _) in tables.COLUMNS.items():
+    for name, (heading, _) in table.COLUMNS.items():
         if sort.replace("-", "_") in (name, heading):
             return name
-    names = ", ".join(tables.COLUMNS)
+    names = ", ".join(table.COLUMNS)
     raise ValueError(
         f"--sort must be one of {names}, loss with --ablate, or effect with --target; got {sort!r}"
     )

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from headwise.heads.attribute import Experiment
-from headwise.heads.edit import mean_outputs
+from headwise.heads.ablate import mean_outputs
+from headwise.heads.attribute.experiment import Experiment
 from headwise.heads.models import prompts
 from headwise.heads.models.modes import evaluating
 from headwise.heads.recording.layers import Effects
@@ -48,7 +48,7 @@ def loss_changes(
         return torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), labels)
 
     with evaluating(model):
-        means = mean_outputs(model, inputs) if mode == "mean" else None
+        means = mean_outputs(model, inputs, layers) if mode == "mean" else None
         experiment = Experiment(model, loss, inputs, layers, means=means)
         value, changes = experiment.run("patch", show_progress=True)
     description = (

@@ -1,15 +1,19 @@
 """Which passages of a text a model looked at while it produced an answer."""
 
 import re
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
-from headwise import backends
 from headwise.core.arrays import to_numpy
 from headwise.heads.models.prompts import Answer
-from headwise.heads.recording.layers import Layers, title
+from headwise.heads.models.selection import AttentionModules, Selection
+from headwise.heads.observe import Observation, observe
+from headwise.heads.recording.table import Row
 from headwise.heads.survey import survey
+from headwise.takeover.acceleration import accelerated
+from headwise.viewer.text import plain_numbers
 
 # A sentence, or what there is of one on a line.
 _PASSAGE = re.compile(
@@ -18,41 +22,53 @@ _PASSAGE = re.compile(
 _HEADS_NAMED = 3
 
 
-class Passage(NamedTuple):
-    start: int  # text[start:end], in characters
-    end: int
-    text: str
-    weight: float  # the weight on its tokens, as a mean over the answer's tokens and the heads
-    heads: list[tuple[str, float]]  # those that add most, with their own weights: ("5.1", 0.62)
-
-
 def split(text: str) -> list[tuple[int, int]]:
     return [(m.start(), m.start() + len(m.group().rstrip())) for m in _PASSAGE.finditer(text)]
 
 
-def rank(model: Any, layers: Layers, answer: Answer) -> list[Passage]:
-    """The passages by descending weight, from a survey of the text and the answer."""
+def segments(answer: Answer, cross: bool) -> np.ndarray:
+    """Each key's passage, by its last character. A special token and the answer are in none."""
+    last_characters = np.array([end - 1 for _, end in answer.offsets])
+    starts, ends = np.array(split(answer.text)).T
+    found = np.searchsorted(starts, last_characters, side="right") - 1
+    found[last_characters >= ends[found]] = -1
+    if not cross:
+        found[0] = -1  # a decoder's idle heads rest on it
+    return found
+
+
+def observing(model: Any, layers: Selection, answer: Answer) -> AbstractContextManager[Observation]:
+    """Round a pass over the text and the answer, in the chosen layers that read the text."""
     cross = model.config.is_encoder_decoder
-    reading = [layer for layer in layers if (layer.kind == "cross") == cross]
+    with accelerated(model):
+        found = AttentionModules(model)
+        reading = [i for i in found.choose(layers) if (found.part(i) == "cross") == cross]
     if not reading:
         raise ValueError("none of the chosen layers reads the text; choose a cross-attention layer")
-    names = [f"{title(layer)}.{head}" for layer in reading for head in range(layer.heads)]
-    summaries = (backends.summarize(layer._kept.problem, rows=answer.rows) for layer in reading)
-    received = np.concatenate([to_numpy(x.received[0]) for x in summaries]) / len(answer.rows)
+    return observe(model, segments(answer, cross), layers=reading, start=answer.rows[0])
+
+
+def rank(model: Any, seen: Observation, answer: Answer) -> list[Row]:
+    """The passages by descending weight: a mean over the answer's tokens and the heads."""
+    rows, spans = np.array(answer.rows) - answer.rows[0], split(answer.text)
+    names = [f"{index}.{head}" for index in seen for head in range(seen[index].shape[1])]
+    weights = np.concatenate([to_numpy(x[0, :, rows].mean(1)) for x in seen.values()])
+    weights = np.pad(weights, ((0, 0), (0, len(spans) - weights.shape[1])))  # (heads, passages)
     votes = np.ones(len(names))
-    if not cross:
+    if not model.config.is_encoder_decoder:
         # Most heads of a decoder look at the latest tokens, or rest on the first, whatever the
         # answer is. So each head counts as far as it copies from afar.
-        probed = survey(model, layers=[layer.index for layer in reading], top_k=0, grid=None)
-        votes = np.concatenate([layer.scores["induction"] for layer in probed.layers])
-        received[:, 0] = 0
+        probed = survey(model, layers=list(seen), top_k=0, grid=None)
+        votes = np.concatenate([probed.layers[index].scores["induction"] for index in seen])
 
-    last_characters = np.array([end - 1 for _, end in answer.offsets])  # -1 for a special token
     passages = []
-    for start, end in split(answer.text):
-        weights = received[:, (start <= last_characters) & (last_characters < end)].sum(1)
-        parts = weights * votes / (votes.sum() or 1)
+    for (start, end), own in zip(spans, weights.T, strict=True):
+        parts = own * votes / (votes.sum() or 1)
         strongest = np.argsort(-parts, kind="stable")[:_HEADS_NAMED]
-        heads = [(names[head], float(weights[head])) for head in strongest]
-        passages.append(Passage(start, end, answer.text[start:end], float(parts.sum()), heads))
-    return sorted(passages, key=lambda passage: -passage.weight)
+        heads = [{"id": names[i], "weight": plain_numbers(float(own[i]))} for i in strongest]
+        weight = plain_numbers(float(parts.sum()))
+        text = answer.text[start:end]
+        passages.append(
+            {"start": start, "end": end, "text": text, "weight": weight, "heads": heads}
+        )
+    return sorted(passages, key=lambda passage: -(passage["weight"] or 0))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.heads.attribute import Experiment
+from headwise.heads.attribute.experiment import Experiment, default_method
 from headwise.heads.models import prompts
 from headwise.heads.models.modes import evaluating
 from headwise.heads.recording.layers import Effects
@@ -61,8 +61,9 @@ class Target:
             return logits[first] - torch.cat([logits[:first], logits[first + 1 :]]).logsumexp(0)
         return logits[first] - logits[other].sum()
 
-    def measure(self, layers: list[int], method: str) -> tuple[dict[str, Any], Effects]:
+    def measure(self, layers: list[int], method: str | None) -> tuple[dict[str, Any], Effects]:
         """A record of the metric, and each head's effect on it."""
+        method = method or default_method(self._source)
         first, *other = (choice.name for choice in self._choices)
         metric = f"the {'log-odds' if self._against_rest else 'logit'} of {first!r}"
         metric += "".join(f" minus that of {name!r}" for name in other)

@@ -1,5 +1,6 @@
 """A transformers model's inputs, continued by the model's own greedy choice of tokens."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +33,8 @@ def continued(model: Any, inputs: Mapping[str, Any], count: int) -> dict[str, An
         )
     pretrained.check_length(model, count + (1 if ids is None else ids.shape[1]), decoder=bool(side))
 
-    whole = {**inputs, f"{side}input_ids": _greedy(model, inputs, count)}
+    with evaluating(model):
+        whole = {**inputs, f"{side}input_ids": _greedy(model, inputs, count)}
     for name in (f"{side}attention_mask", *(() if side else _PER_TOKEN)):
         if (x := inputs.get(name)) is not None:
             whole[name] = torch.cat([x, x[:, -1:].expand(-1, count)], 1)
@@ -47,13 +49,11 @@ def continued(model: Any, inputs: Mapping[str, Any], count: int) -> dict[str, An
 def _greedy(model: Any, inputs: Mapping[str, Any], count: int) -> Tensor:
     """Each token is the argmax: the saved penalties, forced tokens and stops are set aside."""
     saved = model.generation_config
+    model = copy.copy(model)  # it shares the modules, and other threads keep the saved config
     model.generation_config = transformers.GenerationConfig(
         bos_token_id=saved.bos_token_id, decoder_start_token_id=saved.decoder_start_token_id
     )
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
-    try:
-        with evaluating(model), pretrained.errors_only():
-            # Not the model's own method: Whisper's, for one, adds and strips tokens.
-            return transformers.GenerationMixin.generate(model, **tensors, max_new_tokens=count)
-    finally:
-        model.generation_config = saved
+    with pretrained.errors_only():
+        # Not the model's own method: Whisper's, for one, adds and strips tokens.
+        return transformers.GenerationMixin.generate(model, **tensors, max_new_tokens=count)

@@ -1,7 +1,7 @@
 """Load a model and what prepares its input, by hub name or folder. Remote code is never run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from headwise.core.errors import needs_extra
 with needs_extra("models", "transformers"):
     import torch
     import transformers
+
+from headwise.heads.models.modes import Setting
 
 
 def load_model(name: str) -> Any:
@@ -76,15 +78,16 @@ def _model_class(config: Any) -> Any:
     return transformers.AutoModel
 
 
-@contextmanager
-def errors_only() -> Iterator[None]:
+_ERRORS_ONLY = Setting(
+    transformers.logging.ERROR,
+    lambda logging: logging.get_verbosity(),
+    lambda logging, level: logging.set_verbosity(level),
+)
+
+
+def errors_only() -> AbstractContextManager[None]:
     """Keep transformers' reports and warnings off the screen."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    return _ERRORS_ONLY.held([transformers.logging])
 
 
 @contextmanager

@@ -9,13 +9,11 @@ from headwise import autograd, backends
 from headwise.core import spans
 from headwise.core.arrays import Array, as_int, is_tensor, library, like, to_numpy
 from headwise.core.errors import DENSE_LIMIT, ShapeError
-from headwise.core.expression.graph import Traced
 from headwise.core.mask import as_mask
 from headwise.core.options import Options
 from headwise.core.problem import Problem
-
-# Models hide keys with -1e4, -1e9 or finfo.min as often as with -inf.
-HIDING_BIAS = -9_000
+from headwise.heads.models.positions import HIDING_BIAS
+from headwise.heads.recording.copies import Copies
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +38,14 @@ class Capture:
     def shape(self) -> tuple[int, ...]:
         return self.problem.sizes.scores
 
-    def copy(self) -> "Capture":
+    def copy(self, copies: Copies) -> "Capture":
         """One that outlives its pass: a cache is written in place, and parameters train on."""
-        q, k, options = _copy(self.problem.q), _copy(self.problem.k), self.problem.options
-        # The bias may be n x n, so it alone is shared.
-        options = Options._make(map(_copy, options._replace(bias=None)))._replace(bias=options.bias)
+        q, k = self.problem.q.detach().clone(), self.problem.k.detach().clone()
+        options = Options._make(map(copies, self.problem.options))
         terms = tuple(
-            term._replace(functions=tuple(map(_copy, term.functions)))
+            term._replace(
+                arrays=tuple(map(copies, term.arrays)), functions=tuple(map(copies, term.functions))
+            )
             for term in self.problem.terms
         )
         return Capture(self.problem._replace(q=q, k=k, v=k, terms=terms, options=options))
@@ -121,9 +120,3 @@ def batched_call(
     if len(lead) > 1:
         options = {name: fold(x) for name, x in options.items()}
     return four_axes(fold(q)), four_axes(fold(k)), four_axes(fold(v)), options
-
-
-def _copy(x: Any) -> Any:
-    if isinstance(x, Traced):
-        return x._replace(captured=tuple(map(_copy, x.captured)))
-    return x.detach().clone() if is_tensor(x) else x.copy() if isinstance(x, np.ndarray) else x

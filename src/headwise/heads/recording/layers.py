@@ -14,6 +14,7 @@ from headwise.core.errors import DENSE_LIMIT
 from headwise.heads.models.selection import find_layer
 from headwise.heads.recording import scores
 from headwise.heads.recording.capture import Capture
+from headwise.heads.recording.copies import Copies
 from headwise.heads.recording.output_projection import OutputProjection
 from headwise.heads.recording.recorder import LayerCall
 
@@ -42,17 +43,26 @@ class Layer:
     _projection: OutputProjection | None = None
 
     def __init__(
-        self, seen: LayerCall, call: int, ids: np.ndarray | None, rows: Any, top_k: int, grid: Any
+        self,
+        seen: LayerCall,
+        call: int,
+        ids: np.ndarray | None,
+        rows: Any,
+        top_k: int,
+        grid: Any,
+        copies: Copies,
     ) -> None:
         self.index, self.name, self.kind, self.call = seen.index, seen.name, seen.kind, call
-        self._kept = Capture.of(seen.q, seen.k, seen.options, seen.real_queries).copy()
+        self._kept = Capture.of(seen.q, seen.k, seen.options, seen.real_queries).copy(copies)
         self._real_queries, self._real_keys = seen.real_queries, seen.real_keys
         self._has_every_row = rows is None
         _, self.heads, n_q, n_k = self._kept.shape
 
         cross = self.kind == "cross"
         positions = None if cross else self._kept.positions()
-        targets = scores.role_keys(seen.real_queries, seen.real_keys, positions, ids)
+        targets = scores.role_keys(
+            seen.real_queries, seen.real_keys, positions, ids, seen.sequences
+        )
         if isinstance(grid, int):
             grid = min(grid, max(n_q, 1)), min(grid, max(n_k, 1))
         self.summary = backends.summarize(
@@ -141,7 +151,7 @@ class Layers:
 
 
 class Effects(NamedTuple):
-    """How much each head changes a metric, as the command line measured it."""
+    """How much each head changes a metric."""
 
     values: dict[int, np.ndarray]  # (heads,) by layer index, over all of a module's calls together
     description: str  # one sentence: what was measured, and what the sign means

@@ -4,12 +4,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from headwise.compat.multihead import MultiheadAttention
+from headwise.heads.models import forward_hooks
+from headwise.heads.models.selection import AttentionModules
 
 
 @dataclass
@@ -21,8 +23,9 @@ class OutputProjection:
 class ProjectionFinder:
     """Names are no guide: W_o may lie outside the attention module, or come after a gate."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._linears = [module for module in model.modules() if _matrix(module) is not None]
+    def __init__(self, found: AttentionModules, recorded: set[int]) -> None:
+        inside = (part for index in recorded for part in _surroundings(found, index).modules())
+        self._linears = {module for module in inside if _matrix(module) is not None}
         self._thread = threading.get_ident()
         self._followed: tuple[Tensor, OutputProjection] | None = None
 
@@ -30,12 +33,12 @@ class ProjectionFinder:
     def watching(self) -> Iterator["ProjectionFinder"]:
         with ExitStack() as stack:
             for linear in self._linears:
-                stack.enter_context(linear.register_forward_hook(self._compare))
+                stack.enter_context(forward_hooks.after(linear, self._compare))
             yield self
 
     def follow(self, module: torch.nn.Module, z: Tensor) -> OutputProjection:
         """The projection of these heads' outputs. It is filled in as the pass goes on."""
-        if isinstance(module, MultiheadAttention):  # it reads out_proj without calling it
+        if isinstance(module, torch.nn.MultiheadAttention):  # it never calls out_proj
             self.stop()
             return OutputProjection(module.out_proj.weight.detach().clone())
         self._followed = z.transpose(1, 2).flatten(2).clone(), OutputProjection()
@@ -60,6 +63,15 @@ class ProjectionFinder:
             "merged or with quantized weights"
         )
         self.stop()
+
+
+def _surroundings(found: AttentionModules, index: int) -> torch.nn.Module:
+    """Where a layer's W_o may be: in a library's block, the block itself, and else anywhere."""
+    if not found.is_in_library_block(index):
+        return found.model
+    holders = [found.modules[index], *found.ancestors(index)]
+    blocks = (x for x, parent in pairwise(holders) if isinstance(parent, torch.nn.ModuleList))
+    return next(blocks, found.model)
 
 
 def _matrix(module: Any) -> Tensor | None:

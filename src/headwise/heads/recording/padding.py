@@ -10,7 +10,8 @@ from torch import Tensor
 
 from headwise.core import mask_kinds, spans
 from headwise.core.arrays import HOST, to_numpy
-from headwise.heads.recording.capture import HIDING_BIAS, Capture
+from headwise.heads.models.positions import HIDING_BIAS
+from headwise.heads.recording.capture import Capture
 from headwise.masks import Mask
 
 _CHUNK_ELEMENTS = 2**24

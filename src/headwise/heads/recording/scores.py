@@ -27,34 +27,43 @@ def role_keys(
     real_keys: np.ndarray,
     positions: np.ndarray | None,
     ids: np.ndarray | None,
+    sequences: np.ndarray | None,
 ) -> np.ndarray:
     """Each query's key for each role, or -1 where the role does not apply: (batch, n_q, roles).
 
-    Padding is stepped over, so a padded sequence scores as it does alone.
+    Padding is stepped over, so a padded or a packed sequence scores as it does alone.
 
     Args:
         positions: (batch, n_q), or None for cross-attention, whose queries have none.
         ids: The tokens of the keys, (batch, n_k), if they are known.
+        sequences: Which sequence of its row each key is in, (batch, n_k), with `positions`.
     """
     targets = np.full((*real_queries.shape, len(ROLES)), -1)
     for entry, real in enumerate(real_keys):
         keys = np.flatnonzero(real)
         if not len(keys):
             continue
-        roles = np.full((len(real), len(ROLES)), -1)  # for the query at each key's position
-        previous, following, first, duplicate, induction = roles.T
-        first[:] = keys[0]
-        if positions is None:
-            targets[entry] = roles[0]
+        if positions is None or sequences is None:
+            targets[entry, :, ROLES.index("first_token")] = keys[0]
             continue
-        previous[keys[1:]], following[keys[:-1]] = keys[:-1], keys[1:]
-        if ids is not None:
-            by_token = keys[np.argsort(ids[entry, keys], kind="stable")]
-            repeats = ids[entry, by_token[1:]] == ids[entry, by_token[:-1]]
-            earlier, later = by_token[:-1][repeats], by_token[1:][repeats]
-            duplicate[later], induction[later] = earlier, following[earlier]
+        roles = np.full((len(real), len(ROLES)), -1)  # for the query at each key's position
+        keys = keys[np.argsort(sequences[entry, keys], kind="stable")]
+        for sequence in np.split(keys, np.flatnonzero(np.diff(sequences[entry, keys])) + 1):
+            _fill_roles(roles, sequence, None if ids is None else ids[entry])
         targets[entry] = roles[positions[entry].clip(0, len(real) - 1)]
     return np.where(real_queries[..., None], targets, -1)
+
+
+def _fill_roles(roles: np.ndarray, keys: np.ndarray, ids: np.ndarray | None) -> None:
+    """For the real keys of one sequence."""
+    previous, following, first, duplicate, induction = roles.T
+    first[keys] = keys[0]
+    previous[keys[1:]], following[keys[:-1]] = keys[:-1], keys[1:]
+    if ids is not None:
+        by_token = keys[np.argsort(ids[keys], kind="stable")]
+        repeats = ids[by_token[1:]] == ids[by_token[:-1]]
+        earlier, later = by_token[:-1][repeats], by_token[1:][repeats]
+        duplicate[later], induction[later] = earlier, following[earlier]
 
 
 def head_scores(
