@@ -34,6 +34,7 @@ def attention(
     scale: float,
     *,
     visible: Tensor | None = None,
+    finite_mask: bool = False,
     score_mod: Callable[[Tensor, Tensor | None], Tensor] | None = None,
     softcap: float | None = None,
     bias: Tensor | None = None,
@@ -45,16 +46,17 @@ def attention(
 
     Args:
         visible, bias: They broadcast to the scores, (..., heads, n_q, n_k).
+        finite_mask: Hide a key with the lowest finite score, as some models do. No further care is
+            then taken, so a query that sees no key averages all the values.
         score_mod: From all the scaled scores, and `visible`, to new scores.
         sinks: It broadcasts to (..., heads, 1, 1).
         dropout: From the weights to those that multiply the values.
         is_finite: Whether the caller knows that q, k and v are.
     """
-    if bias is not None:
-        bias = bias.to(q.dtype)
-        if not (tracing.can_read(bias) and bias.numel() and bias.detach().min() > -math.inf):
-            visible = _both(visible, bias != -math.inf)
-    hides = visible is not None or score_mod is not None
+    bias = None if bias is None else bias.to(q.dtype)
+    if not finite_mask and bias is not None and _may_hide(bias):
+        visible = _both(visible, bias != -math.inf)
+    hides = not finite_mask and (visible is not None or score_mod is not None)
     nan_scores = None
     if hides and not (is_finite or _are_known_finite(q, k, v)):
         q, k, v, nan_scores = _without_non_finite(q, k, v)
@@ -68,12 +70,14 @@ def attention(
         scores = softcap * torch.tanh(scores / softcap)
     for term in bias, nan_scores:
         scores = scores if term is None else scores + term
-    logits = scores if visible is None else torch.where(visible, scores, -math.inf)
+    hidden_score = torch.finfo(scores.dtype).min if finite_mask else -math.inf
+    logits = scores if visible is None else torch.where(visible, scores, hidden_score)
     if sinks is not None:
         column = torch.zeros_like(logits[..., :1].sum(-1, keepdim=True)) + sinks.to(logits.dtype)
         logits = torch.cat([logits, column], -1)
 
-    empty = _row_max(logits) == -math.inf if hides or bias is not None else None
+    may_be_empty = hides or (not finite_mask and bias is not None)  # a huge bias can overflow
+    empty = _row_max(logits) == -math.inf if may_be_empty else None
     if empty is None or (tracing.can_read(empty) and not empty.any()):
         empty, weights = None, logits.softmax(-1)
     else:
@@ -88,6 +92,10 @@ def attention(
 
 def _both(visible: Tensor | None, shown: Tensor) -> Tensor:
     return shown if visible is None else visible & shown
+
+
+def _may_hide(bias: Tensor) -> bool:
+    return not (tracing.can_read(bias) and bias.numel() and bias.detach().min() > -math.inf)
 
 
 def _row_max(logits: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """torch.nn.MultiheadAttention on headwise's kernels."""
 
 import sys
+from functools import partial
 from typing import Any
 
 from headwise import block, hooks, masks
@@ -16,6 +17,8 @@ with needs_extra("torch"):
     import torch
     from torch import Tensor, nn
     from torch.nn import functional as F
+
+    from headwise import dense
 
 __all__ = ["MultiheadAttention"]
 
@@ -253,26 +256,19 @@ def _attend_densely(
     rate: float,
 ) -> tuple[Tensor, Tensor]:
     """(out, weights). With dense weights, one product gives the output."""
-    given, found = [mask for mask in (padding, pairs) if mask is not None], []
+    visible = bias = None
+    for mask in padding, pairs:
+        if mask is not None and mask.dtype == torch.bool:
+            visible = ~mask if visible is None else visible & ~mask
+        elif mask is not None:
+            bias = mask if bias is None else bias + mask
+    found = []
 
     def run(q: Tensor, k: Tensor, v: Tensor, **_described: Any) -> Tensor:
-        weights, v = _dense_weights(q, k, v, given)
-        found.append(F.dropout(weights, rate))
-        return found[-1] @ v
+        scale, dropout = q.shape[-1] ** -0.5, partial(F.dropout, p=rate)
+        result = dense.attention(q, k, v, scale, visible=visible, bias=bias, dropout=dropout)
+        found.append(result.weights)
+        return result.out
 
     out = hooks.wrap(module, run)(q, k, v, dropout=rate, **_as_options(padding, pairs))
     return out, found[-1]
-
-
-def _dense_weights(q: Tensor, k: Tensor, v: Tensor, given: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The weights, and `v` with its hidden rows zeroed: they may hold NaN, and 0 * NaN is NaN."""
-    q = q * q.shape[-1] ** -0.5
-    if not given:
-        return (q @ k.mT).softmax(-1), v
-    bias = q.new_zeros(())
-    for mask in given:
-        bias = bias.masked_fill(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask.to(q)
-    hidden = bias.isneginf()
-    empty, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
-    scores = q.masked_fill(empty, 0) @ k.masked_fill(unseen, 0).mT + bias.masked_fill(empty, 0)
-    return scores.softmax(-1).masked_fill(empty, 0), v.masked_fill(unseen, 0)

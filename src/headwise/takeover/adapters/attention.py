@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from headwise import functional, hooks, masks
+from headwise import dense, functional, hooks, masks
 from headwise.autograd import onnx
 from headwise.core import tracing
 from headwise.takeover import holds, routing, subclasses
@@ -102,8 +102,8 @@ def _attend(
     if term is not None and runs_score_mod(q) and not densely:
         options["score_mod"] = term.score_mod
     elif term is not None:
-        dense = term.dense(q.shape[2], k.shape[2])
-        bias = dense if bias is None else dense + bias
+        by_position = term.dense(q.shape[2], k.shape[2])
+        bias = by_position if bias is None else by_position + bias
     weights = []
 
     def by_kernel(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -113,12 +113,18 @@ def _attend(
         return z if blind is None else torch.where(blind, v.mean(2, keepdim=True).to(z.dtype), z)
 
     def by_weights(q: Tensor, k: Tensor, v: Tensor, **_described: Any) -> Tensor:
-        scores = (q * scale) @ k.transpose(2, 3)
-        scores = scores if bias is None else scores + bias
-        if visible is not None:
-            scores = scores.masked_fill(~_pairs(visible), torch.finfo(scores.dtype).min)
-        weights.append(F.dropout(scores.softmax(-1), rate))
-        return weights[-1] @ v
+        result = dense.attention(
+            q,
+            k,
+            v,
+            scale,
+            visible=None if visible is None else _pairs(visible),
+            finite_mask=True,
+            bias=bias,
+            dropout=partial(F.dropout, p=rate),
+        )
+        weights.append(result.weights)
+        return result.out
 
     z = hooks.wrap(module, by_weights if densely else by_kernel)(q, k, v, bias=bias, **options)
     return z, weights[-1] if densely else None
