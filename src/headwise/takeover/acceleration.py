@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
+from headwise.backends import warm_up
 from headwise.core import torch_internals, tracing
 from headwise.core.errors import needs_extra
 
@@ -41,6 +42,7 @@ def accelerate(model: Model) -> Model:
         )
     if not layers.find(model) and _warn_if_idle not in torch_internals.forward_hooks(model):
         model.register_forward_hook(_warn_if_idle)
+    warm_up.precompile_inference(model.parameters())
     return model
 
 

@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from subprocesses import run
 
 import headwise
-from headwise.backends.cpu import checks
-from headwise.backends.cpu.jit import cache_folder, fingerprint
+from headwise.backends.cpu import checks, plan
+from headwise.backends.cpu.jit import cache_folder, disk_cache, fingerprint
 
 PACKAGE = Path(headwise.__file__).parent
 
@@ -36,6 +37,8 @@ def test_every_case_notices_a_fault_in_its_own_kernel():
         def spoil(name, args):
             if name == "combine":
                 args.splits -= 1
+            elif name == "driver":
+                args.n_steps -= 1
             elif name == "scan":
                 args.n_columns -= 1
             elif name == "function_scan":
@@ -70,7 +73,7 @@ def test_a_bug_planted_in_a_kernels_source_is_caught_and_never_cached(tmp_path):
     assert "/ row_sum" in text
     source.write_text(text.replace("/ row_sum", "/ row_sum * 1.001"), "utf-8")
     (folder := tmp_path / "headwise").mkdir(0o755)
-    for name in "prefill", "decode", "scan":
+    for name in "prefill", "decode", "driver", "scan":
         for file in cache_folder.folder().glob(f"{name}-float32-*-{fingerprint.digest(name)}.*"):
             shutil.copy(file, folder)
     before = set(folder.iterdir()), set(install.rglob("*"))
@@ -105,3 +108,24 @@ def test_after_precompile_no_call_loads_a_kernel():
             headwise.attention(q, k, k, mask=np.ones((n_q, n_k), bool))
             headwise.summarize(q, k)
     """)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_after_accelerate_inference_loads_no_kernel(monkeypatch, dtype):
+    monkeypatch.setattr(disk_cache, "_loaded", {})
+    monkeypatch.setattr(plan, "_cache", type(plan._cache)())
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, dtype=dtype)
+    headwise.accelerate(layer.eval())
+    monkeypatch.setattr(disk_cache, "cached", None)
+    with torch.no_grad():
+        for n in 1, 8, 300:
+            x, gaps = torch.ones(2, n, 32, dtype=dtype), torch.arange(2 * n).view(2, n) % 7 == 3
+            layer(x), layer(x, src_key_padding_mask=gaps)
+        memory = torch.ones(2, 3000, 32, dtype=dtype)
+        layer.self_attn(x[:, :1], memory, memory, need_weights=False)
+        layer.self_attn(x, x, x)
+
+
+def test_accelerate_compiles_nothing_for_a_model_off_the_cpu(monkeypatch):
+    monkeypatch.setattr(disk_cache, "load_for", None)
+    headwise.accelerate(torch.nn.TransformerEncoderLayer(32, 2, 64, device="meta"))

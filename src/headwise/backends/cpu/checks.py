@@ -15,8 +15,11 @@ import numpy as np
 from headwise import masks, reference
 from headwise.backends import cpu, verification
 from headwise.backends.cpu import isa, packing
+from headwise.backends.cpu.abi import ScanArgs
 from headwise.backends.cpu.blocks import checks as block_checks
 from headwise.backends.cpu.jit import disk_cache
+from headwise.backends.cpu.operands import operand
+from headwise.backends.cpu.plan import Plan, Step
 from headwise.core import arrays, problem, summary
 from headwise.core.arrays import Array
 from headwise.core.options import Options
@@ -162,6 +165,20 @@ def _scan(dtype: str) -> Iterator[Comparison]:
         yield Comparison("range of visible keys", np.asarray(extents)[..., :2], bounds, dtype)
 
 
+def _driver(dtype: str) -> Iterator[Comparison]:
+    """Three steps of the scan, since it needs no other kernel that could be the one at fault."""
+    n_rows, steps = 32, []
+    shown = np.tri(3 * n_rows, _KEYS, dtype=bool).reshape(3, n_rows, _KEYS)
+    extents = np.zeros((3, n_rows, 3), np.int32)
+    for array, found in zip(shown, extents, strict=True):
+        args = ScanArgs(array=operand(array), extents=operand(found), heads=1, job_rows=1)
+        args.n_jobs = args.n_rows = args.total_rows = n_rows
+        args.n_k = args.n_columns = _KEYS
+        steps.append(Step("scan", dtype, args, work=2**20))
+    Plan(steps).run()
+    yield Comparison("steps' result", extents[..., 1], shown.sum(-1), dtype)
+
+
 def _function_scan(dtype: str) -> Iterator[Comparison]:
     def visible(b: Any, h: Any, query: Any, key: Any) -> Any:
         return (key > 40) & ((key < 130) | (key % 3 == query % 3))
@@ -224,11 +241,11 @@ CASES = {
     "decode": Case(partial(_forward, _FEW_QUERIES), _WITH_BFLOAT16, in_inference=True),
     "combine": Case(_combine, in_inference=True),
     "scan": Case(_scan, in_inference=True),
-    "driver": Case(_combine, in_inference=True),  # split-K is a plan of two steps
+    "driver": Case(_driver, in_inference=True),
     "linear": Case(block_checks.linear, ("float32",), in_inference=True),
     "rowwise": Case(block_checks.rowwise, ("float32",), in_inference=True),
     "function_scan": Case(_function_scan, needs_torch=True),
     "backward": Case(_backward, _WITH_BFLOAT16),
     "jvp": Case(_jvp),
-    "summarize": Case(_summarize),
+    "summarize": Case(_summarize, in_inference=True),  # for output_attentions
 }

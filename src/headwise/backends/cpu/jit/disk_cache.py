@@ -4,7 +4,7 @@ import ctypes
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from importlib import import_module
 from typing import NamedTuple
@@ -75,7 +75,8 @@ def cached(label: str, build: Callable[[], bytes], kernel: str | None = None) ->
     name = f"{label}-{fingerprint.digest(kernel)}.{'kernel' if kernel else 'function'}"
     if code := cache_folder.read(name):
         return code
-    with cache_folder.locked(name):
+    # A kernel's check may need another. To wait for that one while holding a lock could deadlock.
+    with nullcontext() if _being_checked else cache_folder.locked(name):
         if code := cache_folder.read(name):  # from the process that held the lock
             return code
         code = build()
