@@ -52,6 +52,7 @@ _LAZY_MODULES = ("compat", "distributed", "nn")
 _LAZY_NAMES = {
     "_rebuild_converted": "takeover.acceleration",  # pickles of accelerated models name these two
     "_warn_if_idle": "takeover.acceleration",
+    "_rebuild_report": "tutorial.grader.report",  # pickles of check's reports name it
     "KVCache": "cache",
     "ablate": "heads.ablate",
     "accelerate": "takeover.acceleration",

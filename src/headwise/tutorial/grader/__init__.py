@@ -1,1 +1,1 @@
-"""`check`: runs a learner's function, and names its mistake."""
+"""`check`: runs a learner's function or module, and names its mistake."""

@@ -44,7 +44,7 @@ class MaskForm(NamedTuple):
 
     @property
     def choice(self) -> str | None:
-        if self.axes in ("bk", "k") and self.meaning != "additive":
+        if self.axes in ("bk", "kb", "k") and self.meaning != "additive":
             return "padding"
         return None if self.meaning == "flag" else self.meaning
 
@@ -62,7 +62,8 @@ class MaskForm(NamedTuple):
         if self.meaning == "lengths":
             return visible[:, 0, 0].sum(-1)
         kept = visible[tuple(slice(None) if axis in self.axes else 0 for axis in "bhqk")]
-        kept = kept.T if self.axes == "kq" else kept
+        axes = self.axes.replace("1", "")
+        kept = kept.transpose([sorted(axes, key="bqk".index).index(axis) for axis in axes])
         kept = np.expand_dims(kept, [i for i, axis in enumerate(self.axes) if axis == "1"])
         if self.meaning == "additive":
             return np.where(kept, 0.0, -np.inf)
@@ -78,6 +79,8 @@ def mask_forms(layout: str, fixed: str | None) -> Iterator[MaskForm]:
     shapes = ["qk", "bqk", "b1qk", "bk", "b1k", "b11k"] if batched else ["qk", "k"]
     if layout.endswith("dn"):  # with a column for each token, scores may have one for each query
         shapes.append("kq")
+    if layout == "nbd":
+        shapes += ["qkb", "kb"]
     for axes in shapes:
         # torch refuses `1 - mask` for booleans, and `~mask` for floats.
         ways = [*product((bool, float), ("visible", "hidden")), (float, "additive")]
@@ -103,6 +106,14 @@ class Convention(NamedTuple):
     def arrange(self, x: np.ndarray) -> np.ndarray:
         """From (batch, heads, n, d) or (batch, n, d)."""
         return np.einsum(f"{'bhnd' if x.ndim == 4 else 'bnd'}->{self.layout}", x)
+
+    def restore(self, x: np.ndarray) -> np.ndarray:
+        """Back to (batch, n, d). An array with other axes than the layout's stays as it is."""
+        if x.ndim != len(self.layout):
+            return x
+        if "b" not in self.layout:
+            return np.einsum(f"{self.layout}->nd", x)[None]
+        return np.einsum(f"{self.layout}->bnd", x)
 
     def axes(self, merged: bool) -> str:
         return spelled(self.layout.replace("d", "m") if merged else self.layout)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 TOLERANCE = 1e-4  # of the largest right value, which leaves room for float32
-LARGE = 32  # gives scores whose exp overflows in float64 too, but that a mask of -1e4 still hides
+LARGE_GAIN = 32.0  # gives scores in the thousands, whose exp overflows in float64 too
 LONG = 130  # tokens
 
 # "shared" is random, and the same for every batch entry.
@@ -38,6 +39,7 @@ class Weights:
     biases: tuple[np.ndarray | float, ...] = (0.0,) * 4
     mistakes: tuple[str, ...] = ()  # in how a module uses its matrices
     notes: tuple[str, ...] = ()
+    residual: bool = False  # whether the input is added to the result
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +51,23 @@ class Exercise:
     mask: np.ndarray | None  # (batch, 1, n_q, n_k), True for a visible key
     mask_kind: MaskKind
     sizes: ExerciseSizes
-    large: bool
+    gain: float  # what q and k were multiplied by
+
+    @property
+    def large(self) -> bool:
+        return self.gain > 1
 
     @property
     def hides_nothing(self) -> bool:
         return self.mask_kind in ("none", "all")
+
+    @cached_property
+    def real_queries(self) -> np.ndarray:
+        """(batch, n_q), or (1, 1): False for a padded query, which may give anything."""
+        square = self.sizes.n_q == self.sizes.n_k
+        if self.mask is not None and self.mask_kind == "padding" and square:
+            return self.mask[:, 0, 0]
+        return np.ones((1, 1), bool)
 
 
 class Task(NamedTuple):
@@ -67,7 +81,7 @@ class Task(NamedTuple):
         self,
         sizes: ExerciseSizes,
         mask_kind: MaskKind = "none",
-        large: bool = False,
+        gain: float = 1.0,
         integers: bool = False,
         seed: int = 0,
     ) -> Exercise:
@@ -83,7 +97,6 @@ class Task(NamedTuple):
         def tokens(n: int, d: int) -> np.ndarray:
             return draw(batch, n, heads * d) if self.merged else draw(batch, heads, n, d)
 
-        gain = LARGE if large else 1
         q = tokens(n_q, d_k) * gain
         k = tokens(n_k, d_v if self.merged else d_k) * gain if self.inputs > 1 else q
         v = tokens(n_k, d_v) if self.inputs > 2 else k
@@ -91,7 +104,7 @@ class Task(NamedTuple):
         if self.matrices:
             w_q, w_k, w_v, w_o = (draw(width, width, spread=width**-0.5) for _ in range(4))
             weights = Weights(w_q, w_k, w_v, w_o if "o" in self.matrices else None, heads)
-        return Exercise(q, k, v, weights, _mask(mask_kind, sizes, rng), mask_kind, sizes, large)
+        return Exercise(q, k, v, weights, _mask(mask_kind, sizes, rng), mask_kind, sizes, gain)
 
     def smaller(self, failed: Exercise) -> Iterator[Exercise]:
         """Exercises like a failed one, in small integers, from the smallest up."""
@@ -101,7 +114,7 @@ class Task(NamedTuple):
         alike = [s for s in alike if s.d_k == s.d_v or not self.merged]
         alike.sort(key=lambda s: s.batch * s.heads * (s.n_q * s.d_k + s.n_k * (s.d_k + s.d_v)))
         for sizes, seed in product(alike, range(3)):
-            yield self.make(sizes, failed.mask_kind, failed.large, True, seed)
+            yield self.make(sizes, failed.mask_kind, failed.gain, integers=True, seed=seed)
 
 
 def _mask(kind: MaskKind, sizes: ExerciseSizes, rng: np.random.Generator) -> np.ndarray | None:
@@ -128,8 +141,10 @@ def _mask(kind: MaskKind, sizes: ExerciseSizes, rng: np.random.Generator) -> np.
 
 def agree(got: np.ndarray | None, wanted: np.ndarray, tolerance: float = TOLERANCE) -> bool:
     """Equal to rounding, and not finite in the same places."""
+    if got is None or got.shape != wanted.shape:
+        return False
     finite = np.isfinite(wanted)
-    if got is None or got.shape != wanted.shape or (np.isfinite(got) != finite).any():
+    if (np.isfinite(got) != finite).any():
         return False
     got, wanted = got[finite], wanted[finite]
     return bool((abs(got - wanted) <= tolerance * abs(wanted).max(initial=1e-3)).all())

@@ -1,28 +1,29 @@
 """`headwise.check`: is a learner's own code right, and if not, what is the mistake?"""
 
 import inspect
-import sys
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from headwise.core.arrays import is_tensor
-from headwise.tutorial.grader import attention, instances, modules, reshapes
-from headwise.tutorial.grader.conventions import CHOICES, Fixed
-from headwise.tutorial.grader.learner import Attempt, Learner, contained, describe
-from headwise.tutorial.grader.parameters import Caller, role_of, sizes_among
-from headwise.tutorial.grader.report import Report, example_of
+from headwise.tutorial.grader.conventions import CHOICES
+from headwise.tutorial.grader.functions import SIGNATURES
+from headwise.tutorial.grader.modules.classes import check_class
+from headwise.tutorial.grader.modules.instances import check_instance
+from headwise.tutorial.grader.report import Report, unjudged
+from headwise.tutorial.grader.submission import contained
 
 __all__ = ["check"]
 
-SIGNATURES = {
-    "attention": "(q, k, v[, mask])",
-    "layer": "(x, w_q, w_k, w_v, w_o, n_heads[, mask])",
-    "split": "(x, n_heads)",
-    "merge": "(x[, n_heads])",
+# By package. Their modules keep their weights where check cannot change them.
+OTHER_FRAMEWORKS = {
+    "flax": "Flax",
+    "haiku": "Haiku",
+    "equinox": "Equinox",
+    "keras": "Keras",
+    "tf_keras": "Keras",
+    "tensorflow": "TensorFlow",
+    "mlx": "MLX",
+    "paddle": "PaddlePaddle",
 }
-KINDS = "; ".join(f"{kind} {form}" for kind, form in SIGNATURES.items())
 
 
 def check(
@@ -58,142 +59,30 @@ def check(
             raise ValueError(f"{name} must be one of {', '.join(allowed[name])}, got {value!r}")
     if not callable(fn) and not hasattr(fn, "forward"):
         raise TypeError(f"check takes a function, a module or a module's class, got {fn!r}")
+    if not kind and (package := _other_framework_of(fn)):
+        return in_other_framework(getattr(fn, "__name__", type(fn).__name__), package)
     with contained():
         if isinstance(fn, type):
-            report = _check_class(fn, kind, library, fixed)
+            report = check_class(fn, kind, library, fixed)
         else:
-            report = _check_instance(fn, kind, library, fixed, {})
+            report = check_instance(fn, kind, library, fixed, {})
     unused = [name for name, value in fixed.items() if value and not report.conventions[name]]
-    notes = [f'{name}="{fixed[name]}" does not apply to it.' for name in unused if report.ok]
-    return replace(report, notes=(*report.notes, *notes))
-
-
-def _check_class(cls: type, kind: str | None, library: str | None, fixed: Fixed) -> Report:
-    if not hasattr(cls, "forward") and not any("__call__" in vars(c) for c in cls.__mro__):
-        raise TypeError(f"check takes a function or a module, but {cls.__name__} has no forward")
-    arguments: dict[str, Any] = {}
-    try:
-        arguments, sizes = instances.constructor_arguments(cls)
-        instance = cls(**arguments)
-    except (Exception, SystemExit) as error:
-        advice = (
-            f"It could not be built. If it needs other arguments, pass an instance: "
-            f"check({cls.__name__}(...)). For the command, assign one to a name in the file."
-        )
-        unknown = isinstance(error, instances.UnknownSetting)
-        problem = f"{error}." if unknown else f"It raised {describe(error)}"
-        return _not_called(cls.__name__, library, problem, *_built(cls, arguments), advice)
-    report = _check_instance(instance, kind, library, fixed, sizes_among(sizes))
-    return replace(report, notes=(*_built(cls, arguments), *report.notes))
-
-
-def _built(cls: type, arguments: dict[str, Any]) -> list[str]:
-    shown = {
-        name: "..." if isinstance(x, instances.Settings) else repr(x)
-        for name, x in arguments.items()
-    }
-    given = ", ".join(f"{name}={x}" for name, x in shown.items())
-    return [f"Called as {cls.__name__}({given})."] * bool(arguments)
-
-
-def _not_called(name: str, library: str | None, problem: str, *notes: str) -> Report:
-    example = example_of(Attempt({}, None, problem), None)
-    return Report(name, "module", library or "torch", (), example, notes, "unjudged")
-
-
-def _check_instance(
-    fn: Any, kind: str | None, library: str | None, fixed: Fixed, sizes: dict[str, int]
-) -> Report:
-    if inspect.ismethod(fn) and fn.__name__ in ("forward", "__call__"):
-        fn = fn.__self__
-    owner = fn.__self__ if inspect.ismethod(fn) else fn
-    if inspect.isroutine(owner) or not (instances.is_module(owner) or _has_weights(owner)):
-        return _check_function(fn, kind, library, fixed, sizes)
-    name = type(owner).__name__
-    try:
-        twin = instances.copy_of(owner)
-    except Exception as error:
-        return _not_called(name, library, f"It could not be copied: {describe(error)}")
-    if owner is not fn:
-        return _check_function(getattr(twin, fn.__name__), kind, library, fixed, sizes)
-    if kind not in ("split", "merge") and _has_weights(twin):
-        on_tensors = any(map(is_tensor, instances.weights_in(twin).values()))
-        learner = Learner(twin, library or ("torch" if on_tensors else "numpy"))
-        report = modules.grade(learner, twin, fixed, sizes_among(vars(twin)) | sizes)
-        if report is not None:
-            return _located(report, learner)
-    if not kind and len(Learner(twin).required) == 1:
-        problem = "It holds no matrices. Make its layers in __init__, and keep them on self."
-        return _not_called(name, library, problem)
-    return _check_function(twin, kind, library, fixed, sizes)
-
-
-def _check_function(
-    fn: Any, kind: str | None, library: str | None, fixed: Fixed, sizes: dict[str, int]
-) -> Report:
-    learner = Learner(fn, library or "numpy")
-    declared = sizes_among(learner.surroundings()) | sizes
-    if isinstance(fn, partial):
-        declared |= sizes_among(fn.keywords)
-    learners = [learner]
-    if library is None and sys.modules.get("torch"):
-        learners.insert(not learner.mentions_torch(), Learner(fn, "torch"))
-    kinds, reports = [kind] if kind else _kinds_of(learner, declared), []
-    for learner in learners:
-        reports += [_grade(learner, kind, fixed, declared) for kind in kinds]
-        if any(_progress(report := max(reports, key=_progress))):
-            break
-    if len(kinds) > 1 and report.verdict == "unjudged" and not reshapes.is_factory(learner):
-        raise _unknown_kind(learner)
-    return _located(report, learner)
-
-
-def _has_weights(owner: Any) -> bool:
-    weights = instances.weights_in(owner).values()
-    return not isinstance(owner, partial) and any(
-        instances.is_lazy(x) or x.ndim > 1 for x in weights
-    )
-
-
-def _grade(learner: Learner, kind: str, fixed: Fixed, declared: dict[str, int]) -> Report:
-    if kind in ("split", "merge"):
-        return reshapes.grade(learner, kind, fixed, declared)
-    return attention.grade_function(Caller(learner, kind), kind, fixed, declared)
-
-
-def _progress(report: Report) -> tuple[bool, ...]:
-    ran = report.example is not None and report.example.got is not None
-    return report.ok, bool(report.mistakes), report.verdict == "wrong", ran
-
-
-def _located(report: Report, learner: Learner) -> Report:
-    """Code that ran has no failing line, so point to where it starts."""
-    if report.verdict != "unjudged" or not _progress(report)[-1] or not learner.definition():
+    if not report.ok:
         return report
-    return replace(report, notes=(*report.notes, f"It ran without an error {learner.definition()}"))
+    return report.with_notes(*(f'{name}="{fixed[name]}" does not apply to it.' for name in unused))
 
 
-def _kinds_of(learner: Learner, declared: dict[str, int]) -> list[str]:
-    """What its signature and its name allow. Of a split and a merge, the results decide."""
-    name, roles = learner.name.lower(), [role_of(p.name) for p in learner.required]
-    required = sum(role not in ("d_k", "d_v", "d_model", "dropout", "training") for role in roles)
-    if "w_q" in roles or "w_qkv" in roles:
-        return ["layer"]
-    if {"q", "k", "v"} <= set(roles) and required < 7:
-        return ["attention"]
-    if required < 5 and "attention" not in name:
-        if "split" in name:
-            return ["split"]
-        if any(word in name for word in ("merge", "combine", "concat", "join")):
-            return ["merge"]
-    if required in (3, 4):
-        return ["attention"]
-    if required in (6, 7) or (required == 5 and len(learner.positional) > 5):
-        return ["layer"]
-    if "n_heads" in roles or "n_heads" in declared:
-        return ["split", "merge"]
-    raise _unknown_kind(learner)
+def _other_framework_of(code: Any) -> str | None:
+    if inspect.ismethod(code) and code.__name__ in ("call", "__call__"):
+        code = code.__self__
+    bases = inspect.getmro(code if isinstance(code, type) else type(code))
+    packages = (base.__module__.partition(".")[0] for base in bases)
+    return next((package for package in packages if package in OTHER_FRAMEWORKS), None)
 
 
-def _unknown_kind(learner: Learner) -> ValueError:
-    return ValueError(f"cannot infer what {learner.name} computes; set kind to one of: {KINDS}")
+def in_other_framework(name: str, package: str) -> Report:
+    reason = (
+        f"It is written in {OTHER_FRAMEWORKS[package]}, and check takes modules only in torch and "
+        "NumPy. You can check a function of (q, k, v) that accepts NumPy arrays."
+    )
+    return unjudged(name, "module", package, reason)

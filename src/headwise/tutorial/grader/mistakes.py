@@ -129,8 +129,10 @@ MISTAKES = {
         "Use a given mask unshifted.",
     ),
     "mask_not_minus_infinity": (
-        "The mask sets scores to 0, or is added to them as 0 and 1, which hides nothing.",
-        "Set the hidden scores to -inf: a score of 0 still gets a weight.",
+        "The mask gives hidden keys a score that is not low enough, such as 0 or -20, so they "
+        "still get weight.",
+        "Set the hidden scores to -inf, or to -1e9. Only the differences between scores count, "
+        "and a visible key's score can be far below 0 too.",
     ),
     "mask_ignored": (
         "The mask has no effect.",

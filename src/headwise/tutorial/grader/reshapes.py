@@ -9,9 +9,9 @@ import numpy as np
 from headwise.layer import merge_heads, split_heads
 from headwise.tutorial.grader import variants
 from headwise.tutorial.grader.conventions import Convention, Fixed, how_to_fix, spelled
-from headwise.tutorial.grader.learner import Attempt, Learner
-from headwise.tutorial.grader.parameters import role_of
+from headwise.tutorial.grader.names import role_of
 from headwise.tutorial.grader.report import Report, Verdict, example_of
+from headwise.tutorial.grader.submission import Attempt, Submission
 
 
 class SplitSizes(NamedTuple):
@@ -21,7 +21,7 @@ class SplitSizes(NamedTuple):
     d: int
 
 
-class _Result(NamedTuple):
+class _Outcome(NamedTuple):
     attempt: Attempt
     expected: np.ndarray
     sizes: SplitSizes
@@ -45,38 +45,49 @@ _SMALLER = sorted(map(SplitSizes._make, product((1, 2, 3), repeat=4)), key=np.pr
 _LAYOUTS = {"bhnd": spelled("bhnd"), "folded": "(batch * heads, n, d)", "bnhd": spelled("bnhd")}
 
 
-def is_factory(learner: Learner) -> bool:
+def is_factory(submission: Submission) -> bool:
     """Whether it takes only sizes, and so must return the function of x."""
-    return bool(learner.required) and role_of(learner.required[0].name) in ("n_heads", "d_k")
+    return bool(submission.required) and role_of(submission.required[0].name) in ("n_heads", "d_k")
 
 
-def grade(learner: Learner, kind: str, fixed: Fixed, declared: dict[str, int]) -> Report:
-    all_sizes = _SIZES
+def grade(submission: Submission, kind: str, fixed: Fixed, declared: dict[str, int]) -> Report:
+    all_sizes: tuple[SplitSizes, ...] = _SIZES
     if heads := declared.get("n_heads"):
         d = declared.get("d_k") or declared.get("d_model", 0) // heads
-        all_sizes = tuple(s._replace(heads=heads, d=d or s.d) for s in _SIZES)  # type: ignore[assignment]
+        all_sizes = tuple(s._replace(heads=heads, d=d or s.d) for s in _SIZES)
     results = {
-        layout: [_run(learner, kind, sizes, layout, declared) for sizes in all_sizes]
+        layout: [_run(submission, kind, sizes, layout, declared) for sizes in all_sizes]
         for layout in _LAYOUTS
         if fixed["layout"] in (None, layout.replace("folded", "bhnd"))
     }
 
-    def report(verdict: Verdict, layout: str, *found: str) -> Report:
+    def report(verdict: Verdict, layout: str, *mistakes: str) -> Report:
         convention = Convention(layout.replace("folded", "bhnd"))
-        notes = [f"Tried in {learner.library}, as a {kind} with the heads as {_LAYOUTS[layout]}."]
+        notes = [
+            f"Tried in {submission.library}, as a {kind} with the heads as {_LAYOUTS[layout]}."
+        ]
         example = None
         if failed := next((result for result in results[layout] if not result.right), None):
-            smaller = (_run(learner, kind, s, layout, declared) for s in _SMALLER)
+            smaller = (_run(submission, kind, s, layout, declared) for s in _SMALLER)
             alike = (r for r in smaller if not r.right and r.progress == failed.progress)
             shown = next(alike, failed) if failed.progress == 2 and not declared else failed
             example = example_of(shown.attempt, shown.expected)
         else:
             notes += convention.alternatives(fixed)
-        if found and "bnhd" in results and all(result.right for result in results["bnhd"]):
+        if mistakes and "bnhd" in results and all(result.right for result in results["bnhd"]):
             notes.append(f"If {spelled('bnhd')} was meant, {how_to_fix('layout', 'bnhd')}.")
-        conditions = (f"the heads are {_LAYOUTS[layout]}",) * (layout == "bnhd")
-        said = tuple(notes), verdict, convention.choices(), conditions
-        return Report(learner.name, kind, learner.library, found, example, *said)
+        conditions = (f"the heads are {_LAYOUTS[layout]}",) if layout == "bnhd" else ()
+        return Report(
+            submission.name,
+            kind,
+            submission.library,
+            mistakes,
+            example,
+            tuple(notes),
+            verdict,
+            convention.choices(),
+            conditions,
+        )
 
     # A merge that forgets its transpose is also a right merge of (batch, n, heads, d).
     for layouts in ["bhnd", "folded"], ["bnhd"]:
@@ -85,10 +96,10 @@ def grade(learner: Learner, kind: str, fixed: Fixed, declared: dict[str, int]) -
             if all(result.right for result in outcomes):
                 return report("right", layout)
         for layout, outcomes in tried.items():
-            ways = (_mistakes(kind, layout, result, bool(fixed["layout"])) for result in outcomes)
-            for way in zip(*ways, strict=True):  # one mistake, at each of the sizes
-                if all(result.gave(x) for result, (_, x) in zip(outcomes, way, strict=True)):
-                    return report("wrong", layout, way[0][0])
+            first, second = (_mistakes_made(kind, layout, x, fixed) for x in outcomes)
+            for mistake in first:
+                if mistake in second:
+                    return report("wrong", layout, mistake)
     progress = {layout: min(r.progress for r in outcomes) for layout, outcomes in results.items()}
     best = max(results, key=lambda layout: (progress[layout], results[layout][0].attempt.lines))
     # Another shape may be a layout that is not modelled, but x itself is none.
@@ -103,8 +114,8 @@ def _arranged(heads: np.ndarray, layout: str) -> np.ndarray:
 
 
 def _run(
-    learner: Learner, kind: str, sizes: SplitSizes, layout: str, declared: dict[str, int]
-) -> _Result:
+    submission: Submission, kind: str, sizes: SplitSizes, layout: str, declared: dict[str, int]
+) -> _Outcome:
     batch, n, heads, d = sizes
     numbers = np.arange(batch * n * heads * d, dtype=np.float64)
     if kind == "split":
@@ -113,25 +124,25 @@ def _run(
     else:
         z = numbers.reshape(batch, heads, n, d)
         x, expected = _arranged(z, layout), merge_heads(z)
-    if is_factory(learner):
-        given = {p.name: _size_called(p.name.lower(), sizes) for p in learner.required}
-        made = Learner(lambda x: learner.fn(*given.values())(x), learner.library)
-        return _Result(made.attempt({"x": x, **given}, x), expected, sizes)
-    inputs = {"x": x, **_size_arguments(learner, kind, sizes, "n_heads" in declared)}
-    return _Result(learner.attempt(inputs, *inputs.values()), expected, sizes)
+    if is_factory(submission):
+        given = {p.name: _size_called(p.name.lower(), sizes) for p in submission.required}
+        made = Submission(lambda x: submission.fn(*given.values())(x), submission.library)
+        return _Outcome(made.attempt({"x": x, **given}, x), expected, sizes)
+    inputs = {"x": x, **_size_arguments(submission, kind, sizes, "n_heads" in declared)}
+    return _Outcome(submission.attempt(inputs, *inputs.values()), expected, sizes)
 
 
 def _size_arguments(
-    learner: Learner, kind: str, sizes: SplitSizes, knows_heads: bool
+    submission: Submission, kind: str, sizes: SplitSizes, knows_heads: bool
 ) -> dict[str, int]:
     """The sizes that the function asks for after x, recognised by their names."""
-    wanted = learner.required[1:]
-    if not wanted and (kind == "split" or not learner.required):
-        wanted = learner.positional[1:2]
-    wanted += [p for p in learner.positional[len(wanted) + 1 :][:1] if p.name.endswith("heads")]
+    wanted = submission.required[1:]
+    if not wanted and (kind == "split" or not submission.required):
+        wanted = submission.positional[1:2]
+    wanted += [p for p in submission.positional[len(wanted) + 1 :][:1] if p.name.endswith("heads")]
     if not wanted and kind == "split" and not knows_heads:
-        if learner.positional:
-            raise ValueError(f"a split must take (x, n_heads), but {learner.name} takes only x")
+        if submission.positional:
+            raise ValueError(f"a split must take (x, n_heads), but {submission.name} takes only x")
         return {"n_heads": sizes.heads}
     return {p.name: _size_called(p.name.lower(), sizes) for p in wanted}
 
@@ -148,8 +159,13 @@ def _size_called(name: str, sizes: SplitSizes) -> int:
     return sizes.heads
 
 
+def _mistakes_made(kind: str, layout: str, result: _Outcome, fixed: Fixed) -> list[str]:
+    possible = _mistakes(kind, layout, result, bool(fixed["layout"]))
+    return [mistake for mistake, wrong in possible if result.gave(wrong)]
+
+
 def _mistakes(
-    kind: str, layout: str, result: _Result, layout_fixed: bool
+    kind: str, layout: str, result: _Outcome, layout_fixed: bool
 ) -> Iterator[tuple[str, np.ndarray]]:
     x, (batch, n, heads, d) = result.attempt.inputs["x"], result.sizes
     if kind == "split":

@@ -1,7 +1,8 @@
 """The search over conventions and mistakes for those that give a learner's own numbers."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from inspect import Parameter
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headwise.tutorial.grader import variants as known
-from headwise.tutorial.grader.conventions import FLAG, Convention, MaskForm
+from headwise.tutorial.grader.conventions import FLAG, Convention
 from headwise.tutorial.grader.exercises import (
     LONG,
     TOLERANCE,
@@ -21,12 +22,13 @@ from headwise.tutorial.grader.exercises import (
     Weights,
     agree,
 )
-from headwise.tutorial.grader.learner import Attempt
 from headwise.tutorial.grader.parameters import Caller
-from headwise.tutorial.grader.variants import Reading, Variant, compute
+from headwise.tutorial.grader.submission import Attempt
+from headwise.tutorial.grader.variants import Assumptions, Result, Variant
 
 Variants = tuple[Variant, ...]
 _FEW_COLUMNS = slice(8)  # enough to rule out most candidates, however wide the layer is
+_MOST_WEIGHTS_FOR_PAIRS = 8  # with more candidates for a module's matrices, pairs take too long
 
 
 class Trial(NamedTuple):
@@ -36,12 +38,14 @@ class Trial(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """An account of what the code computes."""
+
     convention: Convention
-    reading: Reading
+    assumed: Assumptions
     variants: Variants = ()
 
 
-class Search:
+class MistakeSearch:
     """Calls and computations are remembered, since many conventions share them."""
 
     def __init__(
@@ -49,188 +53,221 @@ class Search:
         caller: Caller,
         mask: Parameter | None,
         sizes: ExerciseSizes,
-        other_sizes: dict[str, ExerciseSizes],
         own_weights: Sequence[Weights] = (),
+        any_d_k: bool = False,
     ) -> None:
-        self.caller, self.mask, self.sizes, self._other_sizes = caller, mask, sizes, other_sizes
+        self.caller, self.mask, self.sizes = caller, mask, sizes
         self._own_weights = own_weights
+        self._sizes_by_limit = {"": sizes}
+        if caller.task.inputs > 1:
+            self._sizes_by_limit["more keys than queries"] = sizes._replace(n_k=sizes.n_q + 2)
+        if not caller.task.merged:
+            self._sizes_by_limit["a d_v other than d_k"] = sizes._replace(d_v=sizes.d_k + 3)
+        if any_d_k:
+            self._sizes_by_limit[f"a d_k other than {sizes.d_k}"] = sizes._replace(d_k=6, d_v=6)
         # Only its name can tell that code which hides nothing was meant to.
-        name = caller.learner.name.lower()
+        name = caller.submission.name.lower()
         self._named_causal = not caller.masks and bool(re.search("(?<!non)(?<!non_)causal", name))
-        self._projected: dict[tuple[int, int], tuple[Any, ...]] = {}
-        self._survivors: dict[tuple, list[Variants]] = {}
-        self._exercise, self._attempt = cache(self._make), cache(caller.attempt)
-        self._computed, self._candidates = cache(self._compute), cache(self._combine)
-        self.trials = cache(self._run)
+        self._projected: dict[tuple[int, int], tuple[np.ndarray, ...]] = {}
+        self._survivors: dict[tuple[Any, ...], list[Variants]] = {}
+        self._exercise, self._attempt = cache(self.exercise), cache(caller.attempt)
+        self._result, self._candidates = cache(self.compute), cache(self._combine)
+        self.trials = cache(self._run_trials)
 
-    def find(self, conventions: Sequence[Convention], most: int = 2) -> Finding | None:
+    def find(self, conventions: Sequence[Convention], counts: Iterable[int]) -> Finding | None:
         """The fewest mistakes, under the earliest convention, that give all the results."""
-        for count, convention in product(range(most + 1), conventions):
-            for finding in self._explanations(convention, count, masked=bool(convention.mask)):
+        for count, convention in product(counts, conventions):
+            for finding in self._findings(convention, count, masked=bool(convention.mask)):
                 if not self._heeds_another_mask(finding, conventions):
-                    return self._with_sign_checked(finding)
+                    return finding
         return None
 
-    def find_without_mask(self, conventions: Sequence[Convention], most: int) -> Finding | None:
-        """For a mask that raises, or that another mistake distorts: -1e9 is not quite -inf."""
-        for count, convention in product(range(most + 1), conventions if self.mask else ()):
-            for finding in self._explanations(convention, count, masked=False):
-                return finding if count else None
+    def find_without_mask(
+        self, conventions: Sequence[Convention], counts: Iterable[int]
+    ) -> Finding | None:
+        """The same, for only those results in which no mask hides anything."""
+        for count, convention in product(counts, conventions):
+            for finding in self._findings(convention, count, masked=False):
+                return finding
         return None
 
-    def readings(self, convention: Convention) -> Iterator[Reading]:
+    def _findings(self, convention: Convention, count: int, masked: bool) -> Iterator[Finding]:
+        """Those with `count` mistakes. Unless `masked`, only trials that hide nothing count."""
+        first = self.first_trial(convention)
+        if first.attempt.got is None:
+            return
+        for assumed in self.assumptions(convention):
+            two_masks = convention.mask and assumed.causal != "never"
+            if count == 2 and (two_masks or len(self._own_weights) > _MOST_WEIGHTS_FOR_PAIRS):
+                return
+            right = Finding(convention, assumed)
+            if not self._fitting(right, count, masked, [first]):
+                continue
+            trials = [t for t in self.trials(convention) if masked or t.exercise.hides_nothing]
+            if any(trial.attempt.got is None and not trial.limit for trial in trials):
+                return
+            for variants in self._fitting(right, count, masked, trials):
+                finding = right._replace(variants=variants)
+                if not variants or any(self._confirms(finding, trial) for trial in trials):
+                    yield finding
+
+    def assumptions(self, convention: Convention) -> Iterator[Assumptions]:
         causal: tuple[Any, ...] = "never", "always", "unless masked"
-        if not self.caller.masks:
-            causal = causal[self._named_causal : 2]
+        if self._named_causal:
+            causal = ("always",)
         elif convention.mask == FLAG:
-            causal = causal[:1]
-        elif self.mask and self.mask.default is Parameter.empty:
-            causal = causal[:2]
+            causal = ("never",)
+        elif not self.caller.masks or self._needs_mask:
+            causal = "never", "always"
         own: Sequence[Weights | None] = self._own_weights or [None]
-        return (Reading(*pair) for pair in product(causal, own))
+        return (Assumptions(*pair) for pair in product(causal, own))
+
+    def head_size(self, finding: Finding) -> int:
+        own = finding.assumed.weights
+        return own.q.shape[1] // own.heads if own else self.sizes.d_k
+
+    @property
+    def _needs_mask(self) -> bool:
+        return self.mask is not None and self.mask.default is Parameter.empty
+
+    def exercise(
+        self, sizes: ExerciseSizes, kind: MaskKind, gain: float = 1.0, seed: int = 0
+    ) -> Exercise:
+        task = self.caller.task
+        if self.caller.context_is_optional and sizes.n_q == sizes.n_k:
+            task = task._replace(inputs=1)
+        exercise = task.make(sizes, kind, gain, seed=seed)
+        if task.merged and not task.matrices and not self._own_weights:  # it only splits heads
+            same = np.eye(sizes.heads * sizes.d_k)
+            return replace(exercise, weights=Weights(same, same, same, None, sizes.heads))
+        return exercise
 
     def trial(self, convention: Convention, exercise: Exercise, limit: str = "") -> Trial:
         if exercise.mask is None and convention.mask != FLAG:
             convention = convention._replace(mask=None)
         return Trial(exercise, self._attempt(exercise, convention, self.mask), limit)
 
-    def first_trial(self, convention: Convention, large: bool = False) -> Trial:
-        """One in which nothing is hidden."""
-        needs_mask = convention.mask and self.mask and self.mask.default is Parameter.empty
+    def first_trial(self, convention: Convention, gain: float = 1.0) -> Trial:
+        """One whose mask, if it must have one, hides nothing."""
         sizes = convention.sizes(self.sizes, self.caller.task.merged)
-        return self.trial(convention, self._exercise(sizes, "all" if needs_mask else "none", large))
+        kind = "all" if convention.mask and self._needs_mask else "none"
+        return self.trial(convention, self._exercise(sizes, kind, gain))
 
     def long_trials(self, convention: Convention) -> Iterator[Trial]:
         """Those that it takes, of more tokens than a window or a block usually has."""
         trials = self.trials(convention)
         sizes = trials[0].exercise.sizes._replace(batch=1, n_q=LONG, n_k=LONG)
-        for kind in dict.fromkeys(trials[i].exercise.mask_kind for i in (0, -1)):
-            trial = self.trial(convention, self._exercise(sizes, kind, False))
+        for kind in dict.fromkeys([trials[0].exercise.mask_kind, trials[-1].exercise.mask_kind]):
+            trial = self.trial(convention, self._exercise(sizes, kind, 1.0))
             if len(trial.attempt.shape) == len(convention.layout):  # squeeze() may drop the batch
                 yield trial
 
-    def expected(self, finding: Finding, exercise: Exercise) -> np.ndarray | None:
-        computed = self._computed(exercise, finding.reading, finding.variants)
-        return computed and finding.convention.arrange(computed[0])
-
-    def fits(self, finding: Finding, trial: Trial) -> bool:
-        """Whether the finding gives the trial's result, in the rows that have an agreed one."""
-        (convention, reading, variants), exercise, got = finding, trial.exercise, trial.attempt.got
-        square = exercise.sizes.n_q == exercise.sizes.n_k
-        if got is None or (reading.causal != "never" and not square):  # aligned at either corner
-            return got is not None or bool(trial.limit)
-        if exercise.mask is None and reading.causal == "never":
-            variants = tuple(v for v in variants if not v.of_mask)
-        for few in True, False:
-            computed = self._computed(exercise, reading, variants, few)
-            if computed is None or got.ndim != len(convention.layout) or not got.size:
-                return False
-            wanted, rows = computed
-            before_d = [slice(None)] * convention.layout.index("d")
-            part = got[(*before_d, _FEW_COLUMNS)] if few else got
-            if exercise.mask_kind == "padding" and square and not variants:
-                rows = rows & np.asarray(exercise.mask)[:, 0, 0]  # padded queries may give anything
-            # The last number is the last in every layout, and it rules out nearly everything.
-            last, other = wanted.item(-1), part.item(-1)
-            if rows.item(-1) and not exercise.large and abs(last - other) > 0.01 * (1 + abs(last)):
-                return False
-            if convention.arrange(wanted).shape != part.shape:
-                return False
-            kept: Any = ...
-            if not rows.all() and rows.shape[1] == wanted.shape[-2]:
-                kept = np.expand_dims(rows, (1, 3) if wanted.ndim == 4 else 2)
-                kept = convention.arrange(np.broadcast_to(kept, wanted.shape))
-            tolerance = TOLERANCE * (100 if exercise.large else 1)
-            if not agree(part[kept], convention.arrange(wanted)[kept], tolerance):
-                return False
-        return True
-
-    def _run(self, convention: Convention) -> list[Trial]:
+    def _run_trials(self, convention: Convention) -> list[Trial]:
         """It stops at the first exercise that the code must take and does not."""
         plain = self.first_trial(convention).exercise.mask_kind
         kinds = plain, *(convention.mask.kinds if convention.mask else ())
         trials = []
-        for kind, (limit, sizes) in product(kinds, {"": self.sizes, **self._other_sizes}.items()):
+        for kind, (limit, sizes) in product(kinds, self._sizes_by_limit.items()):
             # Beside a context, a mask may be meant for self-attention alone.
             only_square = kind == "causal" or (kind != plain and self.caller.context_is_optional)
             if only_square and sizes.n_q != sizes.n_k:
                 continue
-            exercise = self._exercise(convention.sizes(sizes, self.caller.task.merged), kind, False)
+            exercise = self._exercise(convention.sizes(sizes, self.caller.task.merged), kind, 1.0)
             trials.append(self.trial(convention, exercise, limit))
             if trials[-1].attempt.got is None and not limit:
                 break
         return trials
 
-    def _make(self, sizes: ExerciseSizes, kind: MaskKind, large: bool) -> Exercise:
-        task = self.caller.task
-        if self.caller.context_is_optional and sizes.n_q == sizes.n_k:
-            task = task._replace(inputs=1)
-        exercise = task.make(sizes, kind, large)
-        if task.merged and not task.matrices and not self._own_weights:  # it only splits heads
-            same = np.eye(sizes.heads * sizes.d_k)
-            return replace(exercise, weights=Weights(same, same, same, None, sizes.heads))
-        return exercise
-
-    def _compute(
-        self, exercise: Exercise, reading: Reading, variants: Variants, few: bool = False
-    ) -> tuple[np.ndarray, np.ndarray] | None:
+    def compute(
+        self, exercise: Exercise, assumed: Assumptions, variants: Variants, few: bool = False
+    ) -> Result | None:
         columns = _FEW_COLUMNS if few else slice(None)
-        return compute(exercise, reading, variants, columns, self._project)
+        return known.compute(exercise, assumed, variants, columns, self._project)
 
     def _project(self, x: np.ndarray, w: np.ndarray, heads: int) -> np.ndarray:
-        if (key := (id(x), id(w))) not in self._projected:
+        key = id(x), id(w)
+        if key not in self._projected:
             self._projected[key] = x @ w, x, w  # holding them keeps their ids in use
         return self._projected[key][0]
 
+    def expected(self, finding: Finding, exercise: Exercise) -> np.ndarray | None:
+        result = self._result(exercise, finding.assumed, finding.variants, False)
+        return None if result is None else finding.convention.arrange(result.output)
+
+    def fits(self, finding: Finding, trial: Trial) -> bool:
+        """Whether the finding gives the trial's result, in the rows that have an agreed one."""
+        convention, assumed, variants = finding
+        exercise, got = trial.exercise, trial.attempt.got
+        if got is None:
+            return bool(trial.limit)
+        square = exercise.sizes.n_q == exercise.sizes.n_k
+        if assumed.causal != "never" and not square:  # its mask may start at either corner
+            return True
+        if got.ndim != len(convention.layout) or not got.size:
+            return False
+        if exercise.mask is None and assumed.causal == "never":
+            variants = tuple(variant for variant in variants if not variant.of_mask)
+        first_columns = got[(slice(None),) * convention.layout.index("d") + (_FEW_COLUMNS,)]
+        for few, part in (True, first_columns), (False, got):
+            result = self._result(exercise, assumed, variants, few)
+            if result is None:
+                return False
+            if not variants:
+                result = result._replace(defined=result.defined & exercise.real_queries)
+            if not _matches(part, result, convention, exercise.large):
+                return False
+        return True
+
+    def _fitting(
+        self, right: Finding, count: int, masked: bool, trials: list[Trial]
+    ) -> list[Variants]:
+        """The mistakes that fit every trial. Conventions with equal results share the work."""
+        convention, assumed, _ = right
+        survivors = self._candidates(count, masked, assumed.causal != "never")
+        key: tuple[Any, ...] = convention.layout, assumed, count, masked
+        for trial in trials:
+            if trial.attempt.got is None:
+                continue
+            key = key, trial.exercise, trial.attempt.shape, trial.attempt.got.tobytes()
+            if key not in self._survivors:
+                self._survivors[key] = [
+                    variants
+                    for variants in survivors
+                    if self.fits(Finding(convention, assumed, variants), trial)
+                ]
+            survivors = self._survivors[key]
+        return survivors
+
     def _combine(self, count: int, masked: bool, causal: bool) -> list[Variants]:
         task = self.caller.task
-        ways = [*known.SCORES, *(known.HEADS if task.merged else known.SPLIT_INPUTS)]
-        ways += known.MATRICES * bool(task.matrices) + known.GIVEN_MASK * masked
-        ways += [known.OWN_MASK_IGNORED] * self._named_causal
-        ways += known.OWN_MASK * causal + known.WEIGHING * (masked or causal)
-        return [variants for variants in combinations(ways, count) if _compatible(variants)]
-
-    def _explanations(self, convention: Convention, count: int, masked: bool) -> Iterator[Finding]:
-        """Those with `count` mistakes. Unless `masked`, only trials that hide nothing count."""
-        first = self.first_trial(convention)
-        for reading in self.readings(convention) if first.attempt.got is not None else ():
-            own_mask = reading.causal != "never"
-            if count == 2 and (len(self._own_weights) > 8 or (convention.mask and own_mask)):
-                return  # too many to try in pairs
-            right = Finding(convention, reading)
-            got = np.asarray(first.attempt.got).tobytes()
-            key = first.exercise, got, convention.layout, masked, reading, count
-            if key not in self._survivors:
-                candidates = self._candidates(count, masked, own_mask)
-                self._survivors[key] = [
-                    v for v in candidates if self.fits(Finding(convention, reading, v), first)
-                ]
-            if not self._survivors[key]:
-                continue
-            plain = [t for t in self.trials(convention) if t.exercise.hides_nothing]
-            hiding = [t for t in self.trials(convention) if masked and not t.exercise.hides_nothing]
-            if any(trial.attempt.got is None and not trial.limit for trial in hiding):
-                return
-            for variants in self._survivors[key]:
-                finding, trials = right._replace(variants=variants), hiding + plain
-                fitting = all(self.fits(finding, trial) for trial in trials)
-                if fitting and (not variants or any(self._confirms(finding, t) for t in trials)):
-                    yield finding
+        groups = [
+            (known.SCORES, True),
+            (known.HEADS, task.merged),
+            (known.SPLIT_INPUTS, not task.merged),
+            (known.MATRICES, bool(task.matrices)),
+            (known.GIVEN_MASK, masked),
+            ([known.OWN_MASK_IGNORED], self._named_causal),
+            (known.OWN_MASK, causal),
+            (known.WEIGHING, masked or causal),
+        ]
+        possible = [variant for group, applies in groups if applies for variant in group]
+        return [variants for variants in combinations(possible, count) if _compatible(variants)]
 
     def _confirms(self, finding: Finding, trial: Trial) -> bool:
         """Whether a wrong result, and not only NaN or an empty row, shows the mistakes."""
-        computed = self._computed(trial.exercise, finding.reading, finding.variants)
-        if trial.attempt.got is None or computed is None or not computed[1].any():
+        result = self._result(trial.exercise, finding.assumed, finding.variants, False)
+        if trial.attempt.got is None or result is None or not result.defined.any():
             return False
-        return np.isfinite(computed[0]).any() and not self.fits(Finding(*finding[:2]), trial)
+        right = finding._replace(variants=())
+        return np.isfinite(result.output).any() and not self.fits(right, trial)
 
     def _heeds_another_mask(self, finding: Finding, conventions: Sequence[Convention]) -> bool:
         """Code that seems to ignore a mask in one form may only be waiting for another."""
-        convention, reading, variants = finding
+        convention, assumed, variants = finding
         if not convention.mask or not any(variant.of_mask for variant in variants):
             return False
         others = [variant for variant in variants if not variant.of_mask]
-        ignoring = Finding(convention, reading, (*others, known.MASK_IGNORED))
+        ignoring = Finding(convention, assumed, (*others, known.MASK_IGNORED))
 
         def ignores(form: Convention) -> bool:
             return all(t.attempt.got is None or self.fits(ignoring, t) for t in self.trials(form))
@@ -238,26 +275,26 @@ class Search:
         forms = (c for c in conventions if c._replace(mask=convention.mask) == convention)
         return ignores(convention) and not all(map(ignores, forms))
 
-    def _with_sign_checked(self, finding: Finding) -> Finding:
-        """`scores + mask * 1e9` passes in float64, or as an additive mask. Its rounding tells."""
-        convention, reading, variants = finding
-        if not convention.mask or "k" not in convention.mask.axes:
-            return finding
-        others = tuple(v for v in variants if not v.of_mask)
-        kind = convention.mask.kinds[0]
-        exercise = next(e for e, *_ in self.trials(convention) if e.mask_kind == kind)
-        for meaning in "visible", "hidden":
-            form = MaskForm(meaning, convention.mask.axes, float)
-            got = self.trial(convention._replace(mask=form), exercise).attempt.got
-            tried = [others, *((*others, variant) for variant in known.RAISING_VISIBLE)]
-            wanted: list[Any] = [
-                self.expected(Finding(convention, reading, v), exercise) for v in tried
-            ]
-            close = [i for i, x in enumerate(wanted) if i and x is not None and agree(got, x)]
-            for i in close:
-                if 100 * abs(got - wanted[i]).max() < abs(got - wanted[0]).max():
-                    return finding._replace(variants=tried[i])
-        return finding
+
+def _matches(got: np.ndarray, result: Result, convention: Convention, large: bool) -> bool:
+    wanted, defined = result
+    # The last number is the last in every layout, and it rules out nearly everything.
+    last = wanted.item(-1)
+    if defined.item(-1) and not large and not _roughly_equal(got.item(-1), last):
+        return False
+    arranged = convention.arrange(wanted)
+    if arranged.shape != got.shape:
+        return False
+    tolerance = 100 * TOLERANCE if large else TOLERANCE
+    if defined.all() or defined.shape[1] != wanted.shape[-2]:
+        return agree(got, arranged, tolerance)
+    by_query = np.expand_dims(defined, (1, 3) if wanted.ndim == 4 else 2)
+    compared = convention.arrange(np.broadcast_to(by_query, wanted.shape))
+    return agree(got[compared], arranged[compared], tolerance)
+
+
+def _roughly_equal(got: float, wanted: float) -> bool:
+    return abs(got - wanted) <= 0.01 * (1 + abs(wanted)) or not math.isfinite(wanted)
 
 
 def _compatible(variants: Variants) -> bool:

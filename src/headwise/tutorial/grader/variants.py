@@ -11,11 +11,16 @@ from headwise.layer import merge_heads, split_heads
 from headwise.tutorial.grader.exercises import Exercise, Weights
 
 
-class Reading(NamedTuple):
+class Assumptions(NamedTuple):
     """What the code is taken to do by itself."""
 
     causal: Literal["never", "always", "unless masked"] = "never"
     weights: Weights | None = None
+
+
+class Result(NamedTuple):
+    output: np.ndarray
+    defined: np.ndarray  # (batch, n_q), or (1, 1): the queries that see a key
 
 
 class Variant:
@@ -56,20 +61,19 @@ _RIGHT: dict[str, Callable[..., Any]] = {
 @np.errstate(all="ignore")
 def compute(
     exercise: Exercise,
-    reading: Reading,
+    assumed: Assumptions,
     variants: tuple[Variant, ...] = (),
     columns: slice = slice(None),
     project: Callable[..., np.ndarray] = _project,
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """The result with these mistakes, and a (batch, n_q) array of the queries that see a key.
+) -> Result | None:
+    """The result with these mistakes, or None if the shapes do not allow them.
 
-    None if the shapes do not allow the mistakes. For speed, `project` may remember its results,
-    and `columns` may ask for only a part of the result.
+    For speed, `project` may remember its results, and `columns` may ask for only a part.
     """
     stage = _RIGHT | {"project": project}
     for variant in variants:
         stage |= variant.stages
-    w, mask = reading.weights or exercise.weights, exercise.mask
+    w, mask = assumed.weights or exercise.weights, exercise.mask
     try:
         heads = stage["inputs"](exercise.q, exercise.k, exercise.v)
         if w:
@@ -80,23 +84,23 @@ def compute(
         scores = q @ stage["transpose"](k) * stage["scale"](k, v, exercise.q)
         if mask is not None:
             mask = stage["visible"](np.broadcast_to(mask, scores.shape))
-        if reading.causal == "always" or (reading.causal != "never" and mask is None):
+        if assumed.causal == "always" or (assumed.causal != "never" and mask is None):
             lower = stage["causal"](np.tri(*scores.shape[-2:], dtype=bool))
             mask = np.broadcast_to(lower, scores.shape) & (True if mask is None else mask)
-        nonempty: Any
+        defined: Any
         if mask is None:
-            nonempty, weights = np.ones((1, 1), bool), stage["softmax"](scores)
+            weights, defined = stage["softmax"](scores), np.ones((1, 1), bool)
         else:
-            nonempty, weights = (
-                np.all(mask.any(-1), 1),
-                stage["weigh"](scores, mask, stage["softmax"]),
-            )
+            weights = stage["weigh"](scores, mask, stage["softmax"])
+            defined = np.all(mask.any(-1), 1)
         z = stage["mix"](weights, v)
         if not w:
-            return z[..., columns], nonempty
+            return Result(z[..., columns], defined)
         z = stage["merge"](z)
         z = z[..., columns] if w.o is None else stage["output"](z, w.o, columns)
-        return z + (w.biases[3][columns] if np.ndim(w.biases[3]) else 0), nonempty  # type: ignore[index]
+        if isinstance(output_bias := w.biases[3], np.ndarray):
+            z = z + output_bias[columns]
+        return Result(z + exercise.q[..., columns] if w.residual else z, defined)
     except (ValueError, IndexError):
         return None
 
@@ -194,15 +198,39 @@ def _project_slices(own_rows: bool, own_columns: bool, x: Any, w: Any, h: int) -
 
 def _weighing_mistakes() -> Iterator[Variant]:
     for fill in 0, -1e9, -np.inf:
-        yield Variant("mask_after_softmax", weigh=lambda s, m, f, x=fill: np.where(m, f(s), x))
-    for change in np.multiply, np.add, lambda s, m: s + ~m, lambda s, m: s * ~m:
-        yield Variant("mask_not_minus_infinity", weigh=lambda s, m, f, g=change: f(g(s, m)))
-    yield Variant("mask_wrong_sign", weigh=lambda s, m, f: f(np.where(m, s, 1e9)))
+        yield _filling_weights(fill)
+    yield filling_scores(0)
+    yield adding_to_scores(-1)  # a mask of 0 and 1 is added
+    yield adding_to_scores(1)
+    yield _masking_by("mask_not_minus_infinity", lambda scores, visible: scores * ~visible)
+    yield _masking_by("mask_wrong_sign", lambda scores, visible: np.where(visible, scores, 1e9))
     yield _raising_visible(1e9, np.float32)
 
 
-def _raising_visible(by: float, dtype: type) -> Variant:
-    return Variant("mask_wrong_sign", weigh=lambda s, m, f: f((s + m * by).astype(dtype) + 0 * s))
+def _masking_by(mistake: str, change: Callable[[Any, Any], np.ndarray]) -> Variant:
+    return Variant(mistake, weigh=lambda scores, visible, softmax: softmax(change(scores, visible)))
+
+
+def filling_scores(value: float) -> Variant:
+    return _masking_by("mask_not_minus_infinity", lambda s, visible: np.where(visible, s, value))
+
+
+def adding_to_scores(value: float) -> Variant:
+    return _masking_by("mask_not_minus_infinity", lambda s, visible: s + ~visible * value)
+
+
+def _filling_weights(value: float) -> Variant:
+    def weigh(scores: np.ndarray, visible: np.ndarray, softmax: Callable[..., Any]) -> np.ndarray:
+        return np.where(visible, softmax(scores), value)
+
+    return Variant("mask_after_softmax", weigh=weigh)
+
+
+def _raising_visible(by: float, rounded_to: type) -> Variant:
+    def change(scores: np.ndarray, visible: np.ndarray) -> np.ndarray:
+        return (scores + visible * by).astype(rounded_to).astype(np.float64)
+
+    return _masking_by("mask_wrong_sign", change)
 
 
 def _given_mask_mistakes() -> Iterator[Variant]:

@@ -1,8 +1,9 @@
-"""Calling a learner's code, whatever it does: raise, warn, print, or change its inputs."""
+"""Calling a learner's code, whatever it does: raise, print, ask, or change its inputs."""
 
 import inspect
 import io
 import linecache
+import os
 import random
 import sys
 import traceback
@@ -10,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from headwise.core.arrays import to_numpy
 from headwise.core.errors import needs_extra
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-_LIBRARIES = "headwise", "numpy", "torch", "scipy", "einops", "runpy", "importlib", "copy"
+_LIBRARIES = "headwise", "numpy", "torch", "scipy", "einops", "importlib", "copy"
 
 
 class Attempt(NamedTuple):
@@ -34,12 +35,26 @@ class Attempt(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return () if self.got is None else self.got.shape
 
+    @property
+    def is_finite(self) -> bool:
+        return self.got is not None and bool(np.isfinite(self.got).all())
+
+
+class _NoInput(io.TextIOBase):
+    def read(self, size: int | None = -1) -> NoReturn:
+        raise EOFError("it asks for input, and check has none to give")
+
+    readline = read
+
 
 @contextmanager
 def contained() -> Iterator[None]:
     """Drop the output and warnings of many calls, and put the global random states back."""
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(io.StringIO()))
+        nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+        stack.enter_context(redirect_stdout(nowhere))
+        stack.callback(setattr, sys, "stdin", sys.stdin)
+        sys.stdin = _NoInput()
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(np.errstate(all="ignore"))
         stack.callback(random.setstate, random.getstate())
@@ -49,7 +64,9 @@ def contained() -> Iterator[None]:
         yield
 
 
-class Learner:
+class Submission:
+    """A learner's function or object, and the library whose arrays it is given."""
+
     def __init__(self, fn: Callable[..., Any], library: str = "numpy") -> None:
         self.fn, self.library = fn, library
         self.name = getattr(fn, "__name__", type(fn).__name__)
@@ -80,13 +97,14 @@ class Learner:
         return annotated or any(str(home).split(".")[0] == "torch" for home in homes)
 
     def definition(self) -> str:
+        """Where it starts, with that line's text."""
         code: CodeType | None = getattr(self._body, "__code__", None)
         if code is None:
             return ""
         number = code.co_firstlineno
         while linecache.getline(code.co_filename, number).lstrip().startswith("@"):
             number += 1
-        return _line(code, number)
+        return place(code.co_filename, number, code.co_name)
 
     def attempt(self, inputs: dict[str, Any], /, *arguments: Any, **keywords: Any) -> Attempt:
         """`inputs` are for the report."""
@@ -132,8 +150,14 @@ def _output_among(returned: Any, inputs: dict[str, Any]) -> Any:
 
 def describe(error: BaseException) -> str:
     """An error in the learner's code, with the line of theirs that it came through."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return f"{type(error).__name__}: {error.msg} {place(error.filename, error.lineno)}"
     said = f"{type(error).__name__}: {error}".strip().removesuffix(":").splitlines()[0]
-    return said + "".join(f" {_line(*frame)}" for frame in _own_frames(error)[-1:])
+    frames = _own_frames(error)
+    if not frames:
+        return said
+    code, number = frames[-1]
+    return f"{said} {place(code.co_filename, number, code.co_name)}"
 
 
 def _own_frames(error: BaseException) -> list[tuple[CodeType, int]]:
@@ -144,7 +168,13 @@ def _own_frames(error: BaseException) -> list[tuple[CodeType, int]]:
     ]
 
 
-def _line(code: CodeType, number: int) -> str:
-    linecache.checkcache(code.co_filename)
-    source = linecache.getline(code.co_filename, number).strip()
-    return f"(line {number}, in {code.co_name})" + (f"\n{source}" if source else "")
+def place(file: str, number: int, function: str = "<module>") -> str:
+    """Such as "(mine.py, line 3, in forward)", and below that the line itself."""
+    parts = [f"line {number}"]
+    if not file.startswith("<") and "ipykernel" not in file:
+        parts.insert(0, os.path.basename(file))
+    if function != "<module>":
+        parts.append(f"in {function}")
+    linecache.checkcache(file)
+    source = linecache.getline(file, number).strip()
+    return f"({', '.join(parts)})\n{source}".rstrip()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from tutorial.styles.registry import style
+from tutorial.grader.styles.registry import style
 
 
 @style(("axis=0", "axis=1", "softmax_wrong_axis"))

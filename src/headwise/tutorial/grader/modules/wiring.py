@@ -4,22 +4,19 @@ Each experiment changes some numbers in a way that has a known effect on attenti
 on attention with a mistake. No name is read.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import permutations, product
 from math import gcd
 from typing import Any
 
 import numpy as np
 
-from headwise.tutorial.grader.exercises import Exercise, Weights, agree
+from headwise.tutorial.grader.exercises import Weights, agree
+from headwise.tutorial.grader.modules.probe import Change, Probe, Unmodelled
 
-_Change = tuple[np.ndarray, Any]  # a view of the module's own numbers, and values to try there
 _Columns = Sequence[np.ndarray]  # those of W_q, W_k and W_v, among all that read the input
-
-
-class Unmodelled(Exception):
-    """The module is not plain attention, as far as the experiments tell."""
 
 
 @dataclass(eq=False)
@@ -40,25 +37,19 @@ class _Matrix:
 
 
 class Wiring:
-    """Sets the arrays to random numbers, and sorts them by what they do."""
+    """Sorts a module's arrays by what they do."""
 
-    def __init__(
-        self,
-        arrays: dict[str, np.ndarray],
-        exercise: Exercise,
-        call: Callable[[Exercise], np.ndarray | None],
-    ) -> None:
-        self._exercise, self._call, self._rng = exercise, call, np.random.default_rng(0)
-        self._width, self._context_width = exercise.q.shape[-1], exercise.k.shape[-1]
-        for array in arrays.values():
-            array[...] = self._noise(array) * (self._width**-0.5 if array.ndim > 1 else 0.5)
-        self._results: dict[tuple[float | None, int], np.ndarray] = {}
+    def __init__(self, probe: Probe, residual: bool, has_norms: bool) -> None:
+        self._probe, self._residual, self._noise = probe, residual, probe.noise
+        self._width, self._context_width = probe.exercise.q.shape[-1], probe.exercise.k.shape[-1]
+        self._unchanged = cache(self._run)
         self._result = self._run()
         self.inputs: list[_Matrix] = []
         self.outputs: list[_Matrix] = []
         self.output_biases: list[np.ndarray] = []
         self.unused: dict[str, np.ndarray] = {}
 
+        arrays = probe.arrays
         used = {name: not self._ignores((x, x + self._noise(x))) for name, x in arrays.items()}
         rest = [name for name, x in arrays.items() if not (used[name] and self._is_matrix(name, x))]
         place = {name: i for i, name in enumerate(arrays)}
@@ -67,35 +58,26 @@ class Wiring:
             if self._is_bias(arrays[name], nearest):
                 continue
             if used[name]:
-                raise Unmodelled(
-                    f"{name} changes the result, but not as a projection or a bias does"
-                )
-            self.unused[name] = arrays[name]
+                raise Unmodelled(f"{name} changes the result, but not as a projection or a bias")
+            of_a_bypassed_norm = has_norms and arrays[name].size <= self._width
+            if not of_a_bypassed_norm:
+                self.unused[name] = arrays[name]
         if not self.inputs:
             raise Unmodelled("none of its matrices projects the input")
 
-    def _noise(self, like: np.ndarray) -> np.ndarray:
-        return self._rng.standard_normal(like.shape, np.float32)
+    def _run(self, *changes: Change, first: float | None = None, every: int = 1) -> np.ndarray:
+        """Attention's result with these changes. `first` replaces the first of `every` features."""
+        exercise = self._probe.exercise
+        if first is not None:
+            inputs = {name: getattr(exercise, name).copy() for name in "qkv"}
+            for x in inputs.values():
+                x[..., ::every] = first
+            exercise = replace(exercise, **inputs)
+        result = self._probe.run(exercise, *changes)
+        return result - exercise.q if self._residual else result
 
-    def _run(self, *changes: _Change, first: float | None = None, every: int = 0) -> np.ndarray:
-        """The result with these changes. `first` replaces the first of `every` input features."""
-        if not changes and (first, every) in self._results:
-            return self._results[first, every]
-        inputs = {name: getattr(self._exercise, name).copy() for name in "qkv"}
-        for x in inputs.values() if first is not None else ():
-            x[..., ::every] = first
-        saved = [view.copy() for view, _ in changes]
-        for view, values in changes:
-            view[...] = values
-        result = self._call(replace(self._exercise, **inputs))
-        for (view, _), values in zip(changes, saved, strict=True):
-            view[...] = values
-        if result is None:
-            raise Unmodelled("it fails on some values of its weights")
-        return result if changes else self._results.setdefault((first, every), result)
-
-    def _ignores(self, *changes: _Change, **inputs: Any) -> bool:
-        return agree(self._run(*changes, **inputs), self._run(**inputs))
+    def _ignores(self, *changes: Change, **inputs: Any) -> bool:
+        return agree(self._run(*changes, **inputs), self._unchanged(**inputs))
 
     def _is_matrix(self, name: str, array: np.ndarray) -> bool:
         views = [np.moveaxis(array, axis, 0) for axis in range(array.ndim) if array.ndim > 1]
@@ -129,15 +111,16 @@ class Wiring:
         shifts_output = array.size == self._result.shape[-1] and agree(
             self._run((array, array + shift)), self._result + shift.ravel()
         )
-        self.output_biases += [array] * shifts_output
+        if shifts_output:
+            self.output_biases.append(array)
         return shifts_output
 
     def _divisions(self) -> Iterator[list[np.ndarray]]:
         """Ways to divide the columns in three: by matrix or in thirds, whole or head by head."""
         widths = [matrix.columns for matrix in self.inputs]
         total = sum(widths)
-        shares = [widths[:3], [total // 3] * 3]
-        shares += [[sum(widths[i * len(widths) // 3 :][: len(widths) // 3]) for i in range(3)]]
+        thirds_of_the_matrices = [int(part.sum()) for part in np.array_split(widths, 3)]
+        shares = [widths[:3], [total // 3] * 3, thirds_of_the_matrices]
         shares += [[q, (total - q) // 2, (total - q) // 2] for q in (widths[0], self._width)]
         shares += [[total // 3 // groups] * 3 for groups in range(2, total // 3 + 1)]
         for share in dict.fromkeys(map(tuple, shares)):
@@ -150,7 +133,7 @@ class Wiring:
         factors = np.ones(sum(map(len, columns)))
         for part, factor in zip(columns, (2, 0.5, 3), strict=True):
             factors[part] = factor
-        changes: list[_Change] = []
+        changes: list[Change] = []
         for matrix in self.inputs:
             own, factors = np.split(factors, [matrix.columns])
             changes += [(x, x * own.reshape(x.shape)) for x in matrix.biases]
@@ -209,7 +192,7 @@ class Wiring:
             w_q, w_k, w_v = (w[:-1] for w in matrices)
             biases = *(w[-1] for w in matrices), bias
             notes = self._notes(columns, heads, q.shape[1] // heads, group)
-            yield Weights(w_q, w_k, w_v, o, heads, biases, mistakes, tuple(notes))
+            yield Weights(w_q, w_k, w_v, o, heads, biases, mistakes, tuple(notes), self._residual)
 
     def _pieces(self, columns: np.ndarray) -> Iterator[tuple[_Matrix, np.ndarray]]:
         """The matrices that hold these columns, and where."""
@@ -225,21 +208,20 @@ class Wiring:
             whole = sum(matrix.columns for matrix in matrices) == len(part)
             places.setdefault(("" if whole else "in ") + _listed(matrices), []).append(label)
         found = [
-            f"{', '.join(labels)} {'are' if labels[1:] else 'is'} {place}"
+            f"{', '.join(labels)} {'are' if len(labels) > 1 else 'is'} {place}"
             for place, labels in places.items()
         ]
         output = f"W_o is {_listed(self.outputs)}" if self.outputs else "it applies no W_o"
         yield f"{'; '.join(found)}; {output}."
-        shared = f", which share the keys and values of {heads // group}" * (group > 1)
-        yield f"It has {heads} head{'s' * (heads > 1)} of size {d_k}{shared}."
-        if d_k == 1:
-            yield "At that size the scale is 1, so a missing one would not show."
+        shared = f", which share the keys and values of {heads // group}" if group > 1 else ""
+        yield f"It has {heads} {'head' if heads == 1 else 'heads'} of size {d_k}{shared}."
         if self.unused:
             yield f"These have no effect: {', '.join(self.unused)}."
 
 
 def _listed(matrices: list[_Matrix]) -> str:
-    return matrices[0].name + f" and {len(matrices) - 1} more" * (len(matrices) > 1)
+    first, *others = matrices
+    return f"{first.name} and {len(others)} more" if others else first.name
 
 
 def _block_diagonal(w: np.ndarray, slices: int) -> np.ndarray:

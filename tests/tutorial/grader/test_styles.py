@@ -1,8 +1,8 @@
 """`check` on the styles that courses and books teach: each one right, and each with bugs."""
 
 import pytest
-from tutorial.styles import in_numpy, more, torch_functions, torch_modules  # noqa: F401
-from tutorial.styles.registry import STYLES
+from tutorial.grader.styles import in_numpy, more, torch_functions, torch_modules  # noqa: F401
+from tutorial.grader.styles.registry import STYLES
 
 import headwise
 

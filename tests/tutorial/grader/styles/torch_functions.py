@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
-from tutorial.styles.registry import style
+from tutorial.grader.styles.registry import style
 
 d_k = 64
 

@@ -5,8 +5,8 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
-from tutorial.styles.registry import style
-from tutorial.styles.torch_functions import DotProduct, zero_is_hidden
+from tutorial.grader.styles.registry import style
+from tutorial.grader.styles.torch_functions import DotProduct, zero_is_hidden
 
 n_embd, block_size = 48, 8
 

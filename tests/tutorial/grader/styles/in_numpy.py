@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from tutorial.styles.registry import style
+from tutorial.grader.styles.registry import style
 
 
 def softmax(x, axis=-1):

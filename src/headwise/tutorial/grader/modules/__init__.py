@@ -1,0 +1,1 @@
+"""Checking a module, or any object, that has matrices of its own."""
