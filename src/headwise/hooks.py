@@ -43,6 +43,11 @@ def is_hooked(module: Any) -> bool:
     return bool(_registered) and id(module) in _registered
 
 
+def changed_scores(options: dict[str, Any], own: dict[str, Any]) -> bool:
+    """For an `attention` that computes from the model's own masks, and not from its options."""
+    return any(options.get(name) is not own.get(name) for name in ("mask", "score_mod"))
+
+
 @contextmanager
 def register(
     modules: Iterable[Any], hook: Hook, stage: Stage = Stage.WATCHES, *, all_threads: bool = False

@@ -43,6 +43,13 @@ def attention(
     block: Problem, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, *captured: Any
 ) -> tuple[Tensor, Tensor]:
     """(out, lse). The tensors, in the accumulation dtype, stand for those of `block`."""
+    result = written_out(block, q, k, v, bias, sinks, *captured)
+    return result.out, result.lse()
+
+
+def written_out(
+    block: Problem, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, *captured: Any
+) -> dense.Result:
     sizes, options = block.sizes, block.options
 
     def take(x: Array) -> Tensor:
@@ -62,7 +69,7 @@ def attention(
         positions = like(np.arange(sizes.n_q)[:, None], q) + like(options.offset, q)
         penalty = take(options.alibi) * take(abs(positions - like(keys, q)))
         bias = -penalty if bias is None else bias - penalty
-    result = dense.attention(
+    return dense.attention(
         q.expand(*sizes.rows, sizes.d_k),
         k if k.ndim > 2 else k[None],
         v if v.ndim > 2 else v[None],
@@ -75,4 +82,3 @@ def attention(
         dropout=drop if options.dropout else None,
         is_finite=all(bool(x.sum().isfinite()) for x in (q, k, v)),
     )
-    return result.out, result.lse()

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from headwise import block, hooks, masks
+from headwise.autograd.weights import with_weights
 from headwise.core import tracing
 from headwise.core.arrays import in_storage
 from headwise.core.blocks import Attention, Linear
@@ -262,13 +263,16 @@ def _attend_densely(
             visible = ~mask if visible is None else visible & ~mask
         elif mask is not None:
             bias = mask if bias is None else bias + mask
-    found = []
+    found, own = [], _as_options(padding, pairs)
 
-    def run(q: Tensor, k: Tensor, v: Tensor, **_described: Any) -> Tensor:
-        scale, dropout = q.shape[-1] ** -0.5, partial(F.dropout, p=rate)
-        result = dense.attention(q, k, v, scale, visible=visible, bias=bias, dropout=dropout)
+    def run(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if hooks.changed_scores(options, own):
+            result = with_weights(q, k, v, **options)
+        else:
+            scale, dropout = q.shape[-1] ** -0.5, partial(F.dropout, p=rate)
+            result = dense.attention(q, k, v, scale, visible=visible, bias=bias, dropout=dropout)
         found.append(result.weights)
         return result.out
 
-    out = hooks.wrap(module, run)(q, k, v, dropout=rate, **_as_options(padding, pairs))
+    out = hooks.wrap(module, run)(q, k, v, dropout=rate, **own)
     return out, found[-1]

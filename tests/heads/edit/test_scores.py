@@ -123,6 +123,59 @@ def test_it_goes_on_top_of_a_layers_own_function_and_mask():
     assert_close(torch.cat(parts, 1), expected)
 
 
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_returned_weights_show_the_change_and_pass_gradients_on(kind):
+    model, inputs = tiny.build(kind).requires_grad_(False), {"input_ids": tiny.ids(2, 11)}
+    inputs |= {"decoder_input_ids": tiny.ids(2, 7)} if kind == "t5" else {}
+    factor = torch.tensor(0.5, requires_grad=True)
+
+    def run(context):
+        with context:
+            weights = dense.weights(model, inputs)
+        return weights, torch.autograd.grad(weights[-1].square().sum(), factor)
+
+    edit = headwise.edit(model, score_mod=lambda score, *_: score * factor, mask=SHOWN)
+    by_hand = dense.attention(model, scores=lambda _, x: hiding(SHOWN)(_, x * factor))
+    assert_close(run(edit), run(by_hand), **CLOSE)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("n_k", [7, 9])
+def test_torchs_own_attention(n_k, need_weights):
+    module, x = torch.nn.MultiheadAttention(8, 4, batch_first=True), torch.randn(2, 7, 8)
+    keys = x if n_k == 7 else torch.randn(2, n_k, 8)
+    padding = torch.zeros(2, n_k).index_fill(1, torch.tensor(2), -torch.inf)
+    given = {"key_padding_mask": padding, "need_weights": need_weights}
+    shown = SHOWN | (torch.arange(20) == 0)
+    bias = TABLE.masked_fill(~shown, -torch.inf)[..., :7, :n_k].flatten(0, 1)
+    with headwise.edit(module, score_mod=lambda s, *at: s + TABLE[at], mask=shown):
+        edited = module(x, keys, keys, **given)
+    assert_close(edited, module(x, keys, keys, attn_mask=bias, **given))
+
+
+@pytest.mark.parametrize("with_weights", [False, True])
+@pytest.mark.parametrize("name", ["mpnet", "deberta-v2"])
+@torch.no_grad()
+def test_a_model_with_a_position_term_of_its_own(name, with_weights):
+    torch.manual_seed(0)
+    relative = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
+    config = transformers.AutoConfig.for_model(name, **tiny.TEXT, **relative)
+    model, ids = transformers.AutoModel.from_config(config).eval(), tiny.ids(2, 11)
+    real = tiny.inputs("bert")["attention_mask"]
+    expected = model(ids, real * KEPT[:11], output_attentions=True)
+
+    def hide_9(score, b, h, q_idx, kv_idx):
+        return score.masked_fill(kv_idx == 9, -torch.inf)
+
+    with headwise.edit(model, score_mod=hide_9, mask=KEYS != 5):
+        edited = model(ids, real, output_attentions=with_weights)
+    rows = (real * KEPT[:11]).bool()
+    assert_close(edited[0][rows], expected[0][rows], **CLOSE)
+    if with_weights:
+        ours, theirs = (x.attentions[1].transpose(1, 2)[rows] for x in (edited, expected))
+        assert_close(ours, theirs, **CLOSE)
+
+
 class StaticDecoder(torch.nn.Module):
     """A cache with empty slots, of which only the mask tells, and then cross-attention."""
 

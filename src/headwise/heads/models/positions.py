@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headwise import hooks
 from headwise.core.arrays import is_tensor
+from headwise.core.mask_kinds import KINDS
 from headwise.heads.models import forward_hooks
 from headwise.heads.models.forward_hooks import this_thread
 from headwise.heads.models.inputs import is_from_transformers
@@ -18,8 +19,6 @@ from headwise.masks import Mask
 
 # Models hide keys with -1e4, -1e9 or finfo.min as often as with -inf.
 HIDING_BIAS = -9_000
-
-_POSITIONAL_RULES = "window", "documents", "custom"
 
 
 class Place(NamedTuple):
@@ -114,7 +113,7 @@ def _reads_positions(options: dict[str, Any]) -> bool:
     """Whether the call's result depends on its offset."""
     mask = options.get("mask")
     rules = [rule for term in mask._rules for rule in term] if isinstance(mask, Mask) else []
-    positional = any(rule.kind in _POSITIONAL_RULES for rule in rules)
+    positional = any(KINDS[rule.kind].uses_positions for rule in rules)
     return positional or any(options.get(name) is not None for name in ("alibi", "score_mod"))
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from headwise import dense, functional, hooks, masks
 from headwise.autograd import onnx
+from headwise.autograd import weights as autograd_weights
 from headwise.core import tracing
 from headwise.takeover import holds, routing, subclasses
 
@@ -112,7 +113,12 @@ def _attend(
         # That matters: the question-answering heads have padded positions in their loss.
         return z if blind is None else torch.where(blind, v.mean(2, keepdim=True).to(z.dtype), z)
 
-    def by_weights(q: Tensor, k: Tensor, v: Tensor, **_described: Any) -> Tensor:
+    def by_weights(q: Tensor, k: Tensor, v: Tensor, **given: Any) -> Tensor:
+        if hooks.changed_scores(given, options):
+            weights.append(autograd_weights.with_weights(q, k, v, **given).weights)
+            if blind is not None:
+                weights[-1] = weights[-1].masked_fill(blind, 1 / k.shape[2])
+            return weights[-1] @ v
         result = dense.attention(
             q,
             k,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from headwise import autograd, backends, functional, hooks, masks, reference
+from headwise.autograd import weights as autograd_weights
 from headwise.core import tracing
 from headwise.core.errors import ShapeError, Unsupported
 from headwise.core.options import Options
@@ -85,6 +86,10 @@ def _attend(
         options["seed"] = int(autograd.draw_seed())
 
     def keeping_weights(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if "score_mod" in options:  # from `edit`; what it captures may need gradients
+            result = autograd_weights.with_weights(q, k, v, **options)
+            weights.append(result.weights)
+            return result.out
         if tracing.needs_grad(q, k, *options.values()):  # the output's gradient must reach them
             weights.append(_weights(q, k, options))
             return weights[-1] @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)
