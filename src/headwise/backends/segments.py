@@ -28,7 +28,7 @@ class Segments:
             raise ValueError(f"segments holds {ids.min()}; number them from 0, with -1 for none")
         self.ids = np.atleast_2d(ids).copy()  # (batch or 1, keys)
         self.count = int(ids.max(initial=-1)) + 1
-        self._last_one_hot: tuple[Any, Array] = None, None
+        self._last_values: tuple[Any, Array] = None, None
 
     def check_batch(self, batch: int) -> None:
         if len(self.ids) not in (1, batch):
@@ -57,15 +57,22 @@ class Segments:
         ids[:, 0, : given.shape[1]] = given
         return ids[0] if len(ids) == 1 else ids
 
-    def one_hot(self, first_key: int, k: Array) -> Array:
-        """([batch,] 1, n_k, count) in k's dtype. A model's layers all ask for the same one."""
-        wanted = first_key, k.shape[-2], k.dtype, getattr(k, "device", None)
-        known, values = self._last_one_hot
+    @property
+    def are_few(self) -> bool:
+        return 0 < self.count <= _MAX_ONE_HOT
+
+    def as_attention(self, q: Array, k: Array, first_key: int) -> tuple[Array, Array, Array]:
+        """q, k, and values that mark each key's segment. 16 bits would round the weights."""
+        wide = arrays.accumulation_dtype(q)
+        q, k = arrays.cast(q, wide), arrays.cast(k, wide)
+        wanted = first_key, k.shape[-3:-1], wide, getattr(k, "device", None)
+        known, v = self._last_values  # a model's layers all ask for the same ones
         if known != wanted:
             marks = self.of_keys(first_key, k.shape[-2])[..., None] == np.arange(self.count)
-            values = arrays.like(marks.astype(f"f{k.dtype.itemsize}"), k)
-            self._last_one_hot = wanted, values
-        return values
+            v = arrays.like(marks.astype(f"f{k.dtype.itemsize}"), k)
+            v = arrays.library(k).broadcast_to(v, (*v.shape[:-3], *k.shape[-3:-1], self.count))
+            self._last_values = wanted, v
+        return q, k, v
 
 
 def weigh(
@@ -76,25 +83,17 @@ def weigh(
     `first_key` is the place of the problem's first key among the segments' keys.
     """
     n_q, n_k = problem.sizes.n_q, problem.sizes.n_k
-    if not (0 < segments.count <= _MAX_ONE_HOT and n_k and _are_the_last(rows, n_q)):
+    if not (segments.are_few and n_k and _are_the_last(rows, n_q)):
         return _add_up_weights(backend, problem, segments, rows, first_key)
     if len(rows) < n_q:
         problem = problem.block(slice(n_q - len(rows), n_q), slice(0, n_k))
-    return _attend_to_one_hot(backend, problem, segments, first_key)
+    q, k, v = segments.as_attention(problem.q, problem.k, first_key)
+    sizes = problem.sizes._replace(d_v=segments.count)
+    return backend.forward(problem._replace(sizes=sizes, q=q, k=k, v=v), with_stats=False)[0]
 
 
 def _are_the_last(rows: Array, n_q: int) -> bool:
     return 0 < len(rows) <= n_q and rows.tolist() == list(range(n_q - len(rows), n_q))
-
-
-def _attend_to_one_hot(backend: Any, problem: Problem, segments: Segments, first_key: int) -> Array:
-    """Attention whose values mark each key's segment. In 16 bits it would round the weights."""
-    wide, sizes = arrays.accumulation_dtype(problem.q), problem.sizes
-    q, k = arrays.cast(problem.q, wide), arrays.cast(problem.k, wide)
-    marks = segments.one_hot(first_key, k)
-    v = arrays.library(k).broadcast_to(marks, (*marks.shape[:-3], *k.shape[-3:-1], segments.count))
-    problem = problem._replace(sizes=sizes._replace(d_v=segments.count), q=q, k=k, v=v)
-    return backend.forward(problem, with_stats=False)[0]
 
 
 def _add_up_weights(

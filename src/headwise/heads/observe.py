@@ -1,5 +1,6 @@
 """Each query's weight on segments of the keys, while a model runs."""
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,12 +14,13 @@ with needs_extra("models"):
     import torch
     from torch import Tensor
 
-from headwise import backends, hooks
+from headwise import autograd, backends, hooks
 from headwise.backends.segments import Segments, weigh
 from headwise.core import torch_internals, tracing
+from headwise.core.options import Options
 from headwise.heads.models.positions import Positions
 from headwise.heads.models.selection import AttentionModules, Selection, find_layer
-from headwise.heads.recording.capture import Capture, batched_call
+from headwise.heads.recording.capture import batched_call
 from headwise.takeover.acceleration import accelerated
 
 __all__ = ["observe"]
@@ -138,13 +140,17 @@ class _Observer:
         tracing.refuse_example_tracing("headwise.observe")
         n_q = q.shape[-2]
         place = self.positions.of(index, n_q, k.shape[-2], options)
-        q, k, _, options = batched_call(q, k, k, options | {"offset": place.offset}, lead)
-        problem = Capture.of(q, k, options).problem
-        batch, heads, _, _ = problem.sizes.scores
+        options = options | {"offset": place.offset}
+        if not q.ndim == k.ndim == 4:
+            q, k, _, options = batched_call(q, k, k, options, lead)
+        q, k, _, given = autograd.prepare(q, k, k, Options.among(options)._replace(dropout=0.0))
+        batch, heads = math.prod(lead), q.shape[1]
         self._segments.check_batch(batch)
 
-        first_query = place.first_key + int(to_numpy(place.offset).max())
-        skipped = min(max(self._start - first_query, 0), n_q) if self._start else 0
+        skipped = 0
+        if self._start:
+            first_query = place.first_key + int(to_numpy(place.offset).max())
+            skipped = min(max(self._start - first_query, 0), n_q)
         n_queries = self._n_queries[index] + n_q - skipped
         shape = self._n_alike[index], batch, heads, n_queries, self._segments.count
         fix = "Those axes are (layers, batch, heads, queries, segments); use layers= or start="
@@ -152,5 +158,10 @@ class _Observer:
         self._n_queries[index] = n_queries
 
         backend, space = backends.choose("auto", q)
-        rows = space.arange(n_q)[skipped:]
-        self.seen._add(index, weigh(backend, problem, self._segments, rows, place.first_key))
+        if self._segments.are_few and not skipped:  # as in decoding, where this reuses its plan
+            weights = backend.attention(*self._segments.as_attention(q, k, place.first_key), given)
+        else:
+            _, problem = backends.prepare("auto", q, k, k, given)
+            rows = space.arange(n_q)[skipped:]
+            weights = weigh(backend, problem, self._segments, rows, place.first_key)
+        self.seen._add(index, weights)
