@@ -44,7 +44,7 @@ def _kernel(width: isa.Isa) -> Kernel:
     source = SimpleNamespace(kernel=_multiply_add, ARGS=PeakArgs)
     code = compiler.compile_object(isa.KernelSpec("peak", "float32", width), isa.target(), source)
     address = linker.link(code, isa.target())
-    return Kernel(address, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address))
+    return Kernel(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address))
 
 
 def loop(plan: Plan) -> tuple[timing.Call, float]:

@@ -15,5 +15,5 @@ def compiled(kernel, args_type, dtype, bfloat16=""):
     code = compiler.compile_object(
         isa.KernelSpec("probe", dtype, isa.current(), bfloat16), isa.target(), source
     )
-    entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(linker.link(code, isa.target()))
-    return lambda **fields: entry(None, None, None, ctypes.byref(args_type(**fields)))
+    entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(linker.link(code, isa.target()))
+    return lambda **fields: entry(ctypes.byref(args_type(**fields)))

@@ -53,9 +53,9 @@ def test_every_case_notices_a_fault_in_its_own_kernel():
             args_type = import_module(f"headwise.backends.cpu.kernels.{name}").ARGS
 
             @disk_cache._ENTRY_TYPE
-            def faulty(*arguments):
-                spoil(name, args_type.from_address(arguments[-1]))
-                real.run(*arguments)
+            def faulty(address):
+                spoil(name, args_type.from_address(address))
+                real.run(address)
 
             address = ctypes.cast(faulty, ctypes.c_void_p).value
             disk_cache._loaded[spec] = disk_cache.Kernel(address, faulty)

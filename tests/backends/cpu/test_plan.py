@@ -124,7 +124,7 @@ def python_step(n_jobs, run_job):
     """A step whose kernel is a Python function. A thread for which it returns False gives up."""
     lock = threading.Lock()
 
-    def kernel(_arrays, _sizes, _strides, address):
+    def kernel(address):
         args = KernelArgs.from_address(address)
         while run_job(None) is not False:
             with lock:
@@ -133,7 +133,7 @@ def python_step(n_jobs, run_job):
                 break
             run_job(job)
 
-    entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(kernel)
+    entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel)
     step = plan.Step("driver", "float32", KernelArgs(n_jobs=n_jobs), 2**22)
     step.kernel = Kernel(ctypes.cast(entry, ctypes.c_void_p).value, entry)
     step.referenced.append(entry)

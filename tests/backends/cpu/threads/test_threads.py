@@ -106,10 +106,10 @@ def test_grouped_heads_do_not_race_for_a_shared_bias(shape):
 def test_no_more_threads_enter_a_kernel_than_it_was_given(monkeypatch, pool):
     entered = []
 
-    @ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
-    def entry(*arguments):
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def entry(address):
         entered.append(threading.get_ident())
-        KernelArgs.from_address(arguments[-1]).next_job = 10
+        KernelArgs.from_address(address).next_job = 10
 
     monkeypatch.setattr(threads, "_wanted", lambda: 5)
     if pool == "python":

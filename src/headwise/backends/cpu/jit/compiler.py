@@ -18,10 +18,9 @@ from .linker import ENTRY, target_machine
 from .pointers import Machine, PointerType
 from .structs import StructType
 
-# Numba's thread pools call a gufunc loop, whose last argument is free for our struct.
 _ENTRY = """
 declare ptr @"{kernel}"(ptr)
-define void @{entry}(ptr %arrays, ptr %sizes, ptr %steps, ptr %args) {{
+define void @{entry}(ptr %args) {{
   call ptr @"{kernel}"(ptr %args)
   ret void
 }}

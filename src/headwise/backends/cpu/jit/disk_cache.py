@@ -24,7 +24,7 @@ _COMPANIONS = "combine", "driver", "scan"
 _WITH_BFLOAT16 = "prefill", "decode", "backward"
 _CHECKS = "headwise.backends.cpu.checks"  # imported by name: it makes calls, which come back here
 
-_ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
+_ENTRY_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Kernel(NamedTuple):

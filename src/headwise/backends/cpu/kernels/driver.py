@@ -27,7 +27,7 @@ def kernel(args: DriverArgs) -> None:
         jobs, running = _jobs_at(args.rows, step.address + HEADER_BYTES), step.address + _RUNNING
         if _has_jobs_left(jobs):
             add_atomically(running, 1)
-            call_address(step.kernel, (0, 0, 0, jobs.address))
+            call_address(step.kernel, (jobs.address,))
             add_atomically(running, -1)
             if _has_jobs_left(jobs):  # this thread got no memory; another may
                 return

@@ -37,11 +37,11 @@ def run(kernel: Kernel, args: KernelArgs, threads: int, slow: bool = False) -> N
                 executor, partial(run, kernel, args, threads), 1, args, and_here=False
             )
     elif threads == 1 or (threads := min(threads, args.n_jobs)) <= 1:
-        kernel.run(None, None, None, addressof(args))
+        kernel.run(addressof(args))
     elif launch := openmp.launcher("torch._C" in sys.modules):
         launch(kernel.address, addressof(args), threads, max(threads, _wanted()))
     else:
-        draw_jobs = partial(kernel.run, None, None, None, addressof(args))
+        draw_jobs = partial(kernel.run, addressof(args))
         python_threads.share(_executor(), draw_jobs, threads - 1, args, and_here=True)
     if args.next_job < args.n_jobs:
         raise MemoryError("out of memory for the attention kernel's workspace")

@@ -29,7 +29,7 @@ work:
   %fields = load %Launch, ptr %launch
   %kernel = extractvalue %Launch %fields, 1
   %args = extractvalue %Launch %fields, 2
-  call void %kernel(ptr null, ptr null, ptr null, ptr %args)
+  call void %kernel(ptr %args)
   br label %done
 done:
   ret void
