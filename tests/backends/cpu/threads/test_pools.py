@@ -1,5 +1,6 @@
 """Thread counts and forks, which only a process of its own can show."""
 
+import re
 import sys
 
 import pytest
@@ -42,6 +43,7 @@ def scenario(function):
         print(function.__name__, flush=True)
     except AssertionError:
         traceback.print_exc()
+    return function
 """
 
 WITH_TORCH = """
@@ -110,14 +112,13 @@ def a_child_can_compile_though_another_thread_was_compiling():
 WITHOUT_TORCH = """
 from concurrent.futures import ThreadPoolExecutor
 
+@scenario
 def several_callers_then_a_child():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: attend(), range(16)))
     attend()
     in_child(attend_on_two_threads)
     attend_on_two_threads()
-
-scenario(several_callers_then_a_child)
 
 @scenario
 def a_child_can_run_parallel_numba():
@@ -145,40 +146,10 @@ def pythons_threads_serve_where_there_is_no_openmp():
 """
 
 
-@pytest.fixture(scope="module")
-def with_torch():
-    return run(PREAMBLE, WITH_TORCH, NUMBA_NUM_THREADS=4)
-
-
-@pytest.fixture(scope="module")
-def without_torch():
-    return run(PREAMBLE, WITHOUT_TORCH, NUMBA_NUM_THREADS=2)
-
-
 @pytest.mark.parametrize(
-    "scenario",
-    [
-        "a_child_can_use_threads_though_only_torch_did_before",
-        "torchs_count_is_followed_and_left_alone",
-        "numbas_variable_caps_it",
-        "a_launch_on_fewer_threads_neither_ends_nor_adds_any",
-        "parent_and_child_keep_their_threads",
-        "a_child_can_compile_though_another_thread_was_compiling",
-    ],
+    ("code", "n_threads"), [(WITH_TORCH, 4), (WITHOUT_TORCH, 2)], ids=["torch", "no torch"]
 )
-def test_with_torch(with_torch, scenario):
-    passed, errors = with_torch
-    assert scenario in passed.split(), errors
-
-
-@pytest.mark.parametrize(
-    "scenario",
-    [
-        "several_callers_then_a_child",
-        "a_child_can_run_parallel_numba",
-        "pythons_threads_serve_where_there_is_no_openmp",
-    ],
-)
-def test_without_torch(without_torch, scenario):
-    passed, errors = without_torch
-    assert scenario in passed.split(), errors
+def test_every_scenario(code, n_threads):
+    """They share a process, since starting one takes longer than they do."""
+    passed, errors = run(PREAMBLE, code, NUMBA_NUM_THREADS=n_threads)
+    assert passed.split() == re.findall(r"@scenario\ndef (\w+)", code), errors
