@@ -86,6 +86,13 @@ def test_restore_takes_the_first_releases_pickles(name):
     assert b"headwise" not in pickle.dumps(model)
 
 
+def test_an_encoder_from_an_older_pickle_nests_its_batch_again_once_restored():
+    old = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    old.use_nested_tensor = False
+    old.layers[0].self_attn.__class__ = headwise.compat.MultiheadAttention
+    assert headwise.restore(old).use_nested_tensor
+
+
 def test_a_shared_module_is_listed_once():
     shared = nn.MultiheadAttention(8, 2)
     assert attention_modules(nn.Sequential(shared, shared)) == {"0": shared}

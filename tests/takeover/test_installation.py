@@ -4,7 +4,7 @@ import importlib.util
 import subprocess
 import sys
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import pytest
@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import headwise
 from headwise.core import torch_internals
-from headwise.takeover import routing
+from headwise.takeover import patching, routing
 
 assert_near = partial(assert_close, rtol=1e-4, atol=1e-4)
 pytestmark = pytest.mark.filterwarnings(
@@ -227,6 +227,39 @@ def test_flex_attention_with_an_operation_that_we_lack_is_left(compiled):
     assert (usage.calls, "i0" in reason or compiled) == (0, True)
 
 
+def summed_deeply(score, b, h, i, j):
+    for _ in range(330):
+        score = score + 0.001 * j
+    return score
+
+
+def asserting(score, b, h, i, j):
+    assert isinstance(score, torch.Tensor)
+    return score + j
+
+
+SMALL = torch.arange(9, dtype=torch.uint8)
+LARGE = torch.full((9,), 2**31 - 4, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, b, h, i, j: s + (SMALL[i] - SMALL[j]) / 100,
+        lambda s, b, h, i, j: s + (LARGE[i] + j.to(torch.int32)) / 2**30,
+        lambda s, b, h, i, j: (100 * s).to(torch.bfloat16).float() / 20,
+        lambda s, b, h, i, j: s * 2 if isinstance(s, torch.Tensor) else s,
+        lambda s, b, h, i, j: s + torch.as_tensor(i - j),
+        asserting,
+        summed_deeply,
+    ],
+)
+def test_a_function_means_what_it_does_to_torch(score_mod):
+    expected = flex_attention(Q, K, V, score_mod)
+    with headwise.install():
+        assert_near(flex_attention(Q, K, V, score_mod), expected)
+
+
 def test_uncompiled_flex_attention_ignores_the_block_lists_and_keeps_the_querys_strides():
     counts, columns = torch.ones(1, 1, 3).int(), torch.zeros(1, 1, 3, 3).int()
     first_block = BlockMask.from_kv_blocks(
@@ -255,6 +288,7 @@ def test_without_numba_every_call_is_left(monkeypatch):
     monkeypatch.setattr(routing, "_import_error", routing._import_error.__wrapped__)
     with headwise.install() as usage:
         sdpa(Q, K, V)
+        headwise.accelerate(Decoder())(tokens())
     assert [reason[:24] for reason in usage.declined] == ["numba cannot be imported"]
 
 
@@ -302,6 +336,14 @@ def test_an_installation_that_fails_leaves_nothing(monkeypatch):
     with launches() as count:
         sdpa(Q, K, V)
     assert (count(), F.multi_head_attention_forward.__code__, sys.meta_path) == (0, code, finders)
+
+
+def test_a_patch_that_fails_later_does_not_fail_the_programs_import(tmp_path, monkeypatch):
+    (tmp_path / "imported_later.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with ExitStack() as undo, pytest.warns(UserWarning, match="leaves imported_later as it is"):
+        patching.when_imported(undo, "imported_later", lambda module: module.missing)
+        importlib.import_module("imported_later")
 
 
 def test_an_accelerated_models_calls_are_counted_once():

@@ -6,6 +6,7 @@ It never imports torch. Until the caller has, nothing is traced and nothing is a
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -126,10 +127,11 @@ def saved_tensors_hooks() -> Any:
     return _torch()._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def has_unbacked(sizes: Sequence[Any]) -> bool:
-    """Whether a tracer knows no value for one of these, so that Python cannot branch on it."""
+def has_unbacked(*tensors: Any) -> bool:
+    """Whether a tracer knows no value for a size of these, so that Python cannot branch on it."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+    sizes = [n for x in tensors for n in x.shape]
     return not all([guard_or_false(n == 1) or guard_or_false(n != 1) for n in sizes])  # noqa: C419
 
 
@@ -318,11 +320,11 @@ def builtin_sdpa() -> Callable[..., Any]:
     return _torch()._C._nn.scaled_dot_product_attention
 
 
-def call_composite_sdpa(*args: Any, **kwargs: Any) -> Any:
+def composite_sdpa() -> Callable[..., Any]:
     """torch's own SDPA, past any kernel that overrides it in the dispatcher."""
     torch = _torch()
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    return torch.ops.aten.scaled_dot_product_attention.default._op_dk(composite, *args, **kwargs)
+    return partial(torch.ops.aten.scaled_dot_product_attention.default._op_dk, composite)
 
 
 def is_math_sdpa_chosen() -> bool:

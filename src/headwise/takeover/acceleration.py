@@ -12,7 +12,7 @@ from headwise.core.errors import needs_extra
 with needs_extra("torch"):
     from torch import nn
 
-from headwise.takeover import holds
+from headwise.takeover import holds, routing
 from headwise.takeover.converters import CONVERTERS, backend, layers, sdpa_callers
 from headwise.takeover.converters.base import Converter
 from headwise.takeover.subclasses import _rebuild_converted as _rebuild_converted
@@ -42,7 +42,8 @@ def accelerate(model: Model) -> Model:
         )
     if not layers.find(model) and _warn_if_idle not in torch_internals.forward_hooks(model):
         model.register_forward_hook(_warn_if_idle)
-    warm_up.precompile_inference(model.parameters())
+    if not routing.why_no_compiler():
+        warm_up.precompile_inference(model.parameters())
     return model
 
 

@@ -1,6 +1,7 @@
 """Changes to the process. Each pushes its undo onto the stack that it is given."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -103,4 +104,7 @@ class _Loader:
         self._loader.exec_module(module)
         if self._watcher in sys.meta_path:
             _remove_finder(self._watcher)
-            self._watcher.act(module)
+            try:
+                self._watcher.act(module)
+            except Exception as error:  # the import is the program's, and works without us
+                warnings.warn(f"headwise leaves {module.__name__} as it is: {error}", stacklevel=1)

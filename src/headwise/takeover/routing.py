@@ -17,8 +17,9 @@ from headwise.takeover import usage
 from headwise.takeover.usage import CallKind
 
 WEIGHTS = "need_weights=True asks for the n x n weights"
+TOO_SMALL = "too small to gain"
 # Multiply-adds of the scores. With fewer, torch has finished before our launch has paid off.
-MIN_WORK = 2**19
+MIN_WORK = 2**20
 
 _MAX_GPU_HEAD_SIZE = 256  # the Triton backend's, which is slow to import
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -49,8 +50,8 @@ def why_torch(
         on_gpu: Our GPU kernels were asked for by name.
         installed: The program did not ask for us, so a graph that it keeps must not need us.
     """
-    if keys is not None and not needed and _is_small(query, keys):
-        return "too small to gain"
+    if keys is not None and not needed and is_small(query, keys):
+        return TOO_SMALL
     if installed and tracing.is_intercepting() and (reason := _why_no_custom_op()):
         return reason
     if reason := _why_impossible(query, key, value, others, head_size):
@@ -107,6 +108,8 @@ def counted(run: Callable[[], Any], call: Described, reason: str = "") -> Any:
 
 
 def record(call: Described, reason: str, seconds: float) -> None:
+    if not usage.readers:
+        return
     function, query, keys, mask = call
     shape: tuple[int, ...]
     if query.is_nested:
@@ -115,7 +118,7 @@ def record(call: Described, reason: str, seconds: float) -> None:
         shape = query.shape
     else:  # a symbolic size must get no guard
         shape = tuple(n if type(n) is int else 0 for n in query.shape)
-    kind = CallKind(function, shape, query.dtype, mask, reason)
+    kind = function, shape, query.dtype, mask, reason
     usage.record(kind, keys if type(keys) is int else 0, seconds)
 
 
@@ -133,10 +136,10 @@ def _runs_our_op() -> bool:
     return tracing.is_intercepting() and not torch_internals.flop_counters()
 
 
-def _is_small(query: Tensor, keys: int) -> bool:
+def is_small(query: Tensor, keys: int) -> bool:
     if tracing.is_compiling_or_exporting() or type(query) is not Tensor or query.is_nested:
         return False  # a graph may serve other sizes
-    return not tracing.is_example_tracing() and query.numel() * keys < MIN_WORK
+    return type(keys) is int and query.numel() * keys < MIN_WORK
 
 
 def _why_no_custom_op() -> str | None:
@@ -155,19 +158,18 @@ def _why_impossible(
         return reason
     if query.dtype not in _FLOATS or (query.is_cuda and query.dtype is torch.float64):
         return f"the dtype {query.dtype}"
-    if min(query.ndim, key.ndim, value.ndim) < 2:
+    if query.ndim < 2 or key.ndim < 2 or value.ndim < 2:
         return "a tensor with fewer than two axes"
-    sizes = *query.shape, *key.shape
-    if tracing.is_compiling_or_exporting() and torch_internals.has_unbacked(sizes):
+    if tracing.is_compiling_or_exporting() and torch_internals.has_unbacked(query, key):
         return "a size that depends on data"
     limit = MAX_HEAD_SIZE if query.is_cpu else _MAX_GPU_HEAD_SIZE
     if (head_size or query.shape[-1]) > limit or (head_size or value.shape[-1]) > limit:
         return f"a head size over {limit}"
-    return _why_no_compiler() if query.is_cpu else None
+    return why_no_compiler() if query.is_cpu else None
 
 
 @runs_while_compiling
-def _why_no_compiler() -> str | None:
+def why_no_compiler() -> str | None:
     return _import_error("numba")
 
 

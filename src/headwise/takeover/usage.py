@@ -34,7 +34,7 @@ class Usage:
 
     def __init__(self) -> None:
         self._undo = ExitStack()
-        self._tallies: dict[CallKind, Tally] = {}
+        self._tallies: dict[tuple[Any, ...], list[Any]] = {}  # plain, since that is faster
 
     @property
     def calls(self) -> int:
@@ -75,15 +75,21 @@ class Usage:
             lines += ["", f"Left to torch: {reason}", *_table(theirs)]
         return "\n".join(lines)
 
-    def _add(self, kind: CallKind, calls: int, seconds: float, fewest: int, most: int) -> None:
-        if (old := self._tallies.get(kind)) is not None:
-            calls, seconds = calls + old.calls, seconds + old.seconds
-            fewest, most = min(fewest, old.fewest_keys), max(most, old.most_keys)
-        self._tallies[kind] = Tally(calls, seconds, fewest, most)
+    def _add(
+        self, kind: tuple[Any, ...], calls: int, seconds: float, fewest: int, most: int
+    ) -> None:
+        if (tally := self._tallies.get(kind)) is None:
+            self._tallies[kind] = [calls, seconds, fewest, most]
+            return
+        tally[0] += calls
+        tally[1] += seconds
+        if fewest < tally[2] or most > tally[3]:
+            tally[2:] = min(fewest, tally[2]), max(most, tally[3])
 
     def _rows(self) -> list[tuple[CallKind, Tally]]:
         with _lock:
-            return sorted(self._tallies.items(), key=lambda row: -row[1].seconds)
+            rows = [(CallKind(*kind), Tally(*tally)) for kind, tally in self._tallies.items()]
+        return sorted(rows, key=lambda row: -row[1].seconds)
 
     def _headline(self) -> str:
         calls, left = self.calls, sum(self.declined.values())
@@ -91,7 +97,7 @@ class Usage:
 
 
 class _Latest(threading.local):
-    kind: CallKind | None = None
+    kind: Any = None
 
 
 readers: list[Usage] = []
@@ -111,7 +117,8 @@ def count(usage: Usage | None = None, undo: ExitStack | None = None) -> Usage:
     return usage
 
 
-def record(kind: CallKind, keys: int, seconds: float) -> None:
+def record(kind: tuple[Any, ...], keys: int, seconds: float) -> None:
+    """`kind` has the fields of a CallKind."""
     latest.kind = kind
     with _lock:
         for usage in readers:

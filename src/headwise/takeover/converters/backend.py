@@ -55,7 +55,8 @@ def load() -> ModuleType:
             from headwise.takeover.transformers import registration
     except ImportError as error:
         if type(error) is ImportError and error.name == "transformers":
-            error.add_note("headwise.install() and `headwise run` work with this version too")
+            hint = "Or use headwise.install(), which works with this version too"
+            raise ImportError(f"{error}. {hint}", name=error.name) from None
         raise
     return registration
 
@@ -74,7 +75,7 @@ class _Backend(Converter):
 
     def mixin(self, base: Any, *details: Any) -> type:
         load()
-        return configs.InPlaceOfFlash if "flash" in details else configs.Selected
+        return configs.mixin(base, "flash" in details)
 
     def restore(self, model: nn.Module) -> None:
         """A config that names our backend itself gets its model's default."""

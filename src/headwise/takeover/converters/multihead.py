@@ -26,6 +26,16 @@ def _has_own_forward(module: nn.Module) -> bool:
     return own is not nn.MultiheadAttention.forward or "forward" in vars(module)
 
 
+def _nest_again(model: nn.Module, attention: nn.Module) -> None:
+    """Older pickles have lost what the constructor of the module's encoder decided."""
+    for encoder in model.modules():
+        if isinstance(encoder, nn.TransformerEncoder) and attention in encoder.modules():
+            layer: Any = encoder.layers[0]
+            with warnings.catch_warnings(action="ignore"):
+                new = nn.TransformerEncoder(layer, 0, None, encoder.enable_nested_tensor)
+            encoder.use_nested_tensor = new.use_nested_tensor
+
+
 class _Routed(MultiheadAttention):
     def forward(
         self,
@@ -88,6 +98,7 @@ class _Multihead(Converter):
             if is_drop_in and "_built_as_drop_in" not in vars(module):
                 subclasses.set_class(module, nn.MultiheadAttention)
                 self.revert(module)
+                _nest_again(model, module)
 
 
 class _Encoders(Converter):

@@ -61,7 +61,11 @@ def _patch_torch(undo: ExitStack) -> None:
             return
         from headwise.takeover.installation import patches
 
-        patches.apply(undo)
+        try:
+            patches.apply(undo)
+        except BaseException:
+            undo.close()
+            raise
 
     when_imported(undo, "torch", patch)
 

@@ -44,7 +44,7 @@ def _register(library: torch.library.Library) -> None:
     # Inference mode skips the Autograd keys. Other devices pay nothing.
     # NestedTensorCPU is left out: removing it would leave torch's table inconsistent.
     for key in "AutogradCPU", "CPU", "AutogradNestedTensor":
-        register(_SDPA, key, replacements.scaled_dot_product, torch_internals.call_composite_sdpa)
+        register(_SDPA, key, replacements.scaled_dot_product, replacements.TORCH_SDPA)
     for key in "CPU", "NestedTensorCPU":
         theirs = torch.library.get_kernel(_MULTIHEAD, key).call_boxed
         ours = partial(replacements.native_multihead, theirs)

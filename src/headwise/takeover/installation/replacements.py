@@ -17,12 +17,18 @@ from headwise.takeover import routing, sdpa, usage
 from headwise.takeover.routing import length
 from headwise.takeover.sdpa import SdpaCall
 
+TORCH_SDPA = torch_internals.composite_sdpa()
+
 
 def scaled_dot_product(*args: Any, **kwargs: Any) -> Tensor:
     call = SdpaCall(*args, **kwargs)
     described = call.describe()
-    reason = routing.why_torch(*args[:3], keys=described[2], versus_sdpa=True, installed=True)
-    theirs = partial(torch_internals.call_composite_sdpa, *args, **kwargs)
+    if routing.is_small(args[0], described[2]):  # here every microsecond shows
+        start, out = perf_counter(), TORCH_SDPA(*args, **kwargs)
+        routing.record(described, routing.TOO_SMALL, perf_counter() - start)
+        return out
+    reason = routing.why_torch(*args[:3], versus_sdpa=True, installed=True)
+    theirs = partial(TORCH_SDPA, *args, **kwargs)
     return routing.either(partial(sdpa.run, call), theirs, reason, described)
 
 

@@ -43,12 +43,12 @@ class _SavedUsage(Usage):
         super().__init__()
         self._folder, self._process = folder, 0
 
-    def _add(self, kind: CallKind, *tally: Any) -> None:
+    def _add(self, kind: tuple[Any, ...], *tally: Any) -> None:
         with suppress(OSError):  # a full disk, or a worker that outlives the report
             if self._process != os.getpid():  # a forked worker starts from nothing
                 self._file = tempfile.mkstemp(dir=self._folder)[0]
                 self._process, self._tallies = os.getpid(), {}
-                self._offsets: dict[CallKind, int] = {}
+                self._offsets: dict[tuple[Any, ...], int] = {}
             super()._add(kind, *tally)
             row = _TALLY.pack(*self._tallies[kind])
             if kind in self._offsets:

@@ -78,6 +78,21 @@ class InPlaceOfFlash(Selected):
     """For a model that asked for FlashAttention, which keeps packed sequences apart."""
 
 
+class _EqualsOriginal(type):
+    """Tables such as AutoModel's look a config up by its class."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is vars(cls).get("_headwise_original")
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_headwise_original", cls))
+
+
+def mixin(base: type, in_place_of_flash: bool) -> type:
+    metaclass = type("EqualsOriginal", (_EqualsOriginal, type(base)), {})
+    return metaclass("Converted", (InPlaceOfFlash if in_place_of_flash else Selected,), {})
+
+
 def _plain(config: Any) -> Any:
     """A view of the config, with its original class."""
     plain = object.__new__(subclasses.original_class(config))
