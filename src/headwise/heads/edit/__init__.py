@@ -10,7 +10,7 @@ with needs_extra("models"):
     import torch
 
 from headwise.core.mask import as_mask
-from headwise.heads.edit import activations, coverage, scores
+from headwise.heads.edit import activations, checkpoints, coverage, scores
 from headwise.heads.models.selection import AttentionModules, Selection
 from headwise.masks import Mask
 from headwise.takeover.acceleration import accelerated
@@ -62,5 +62,6 @@ def edit(
             stack.enter_context(activations.changing(found, chosen, fn, on, all_threads=True))
         if score_mod is not None or mask is not None:
             stack.enter_context(scores.changing(found, chosen, score_mod, mask))
+        stack.enter_context(checkpoints.guarded(found, chosen))
         with coverage.required(found, chosen, of_each=layers is not None):
             yield model

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from headwise import hooks
-from headwise.core.arrays import is_tensor
 from headwise.core.mask_kinds import KINDS
 from headwise.heads.models import forward_hooks
 from headwise.heads.models.forward_hooks import this_thread
@@ -119,8 +118,8 @@ def _reads_positions(options: dict[str, Any]) -> bool:
 
 def _count_filled(options: dict[str, Any], n_q: int, n_k: int, n_cached: int | None) -> int:
     """A dense mask or bias hides a static cache's empty slots, even from the last query."""
-    dense = [x for x in (options.get("mask"), options.get("bias")) if is_tensor(x) and x.ndim]
-    dense = [x for x in dense if x.shape[-1] == n_k]
+    given = options.get("mask"), options.get("bias")
+    dense = [x for x in given if isinstance(x, Tensor) and x.shape[-1:] == (n_k,)]
     if not dense:
         return n_k
     if n_cached is not None:
