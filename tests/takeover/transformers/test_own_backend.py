@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -30,6 +31,7 @@ import headwise.compat.transformers
 from headwise.core import torch_internals
 from headwise.takeover import usage
 from headwise.takeover.transformers import forward
+from headwise.takeover.transformers.lazy_mask import make_mask
 
 MATH = "sdpa_kernel chose the math backend"
 BACKENDS = [
@@ -69,6 +71,7 @@ def encoder_layer():
     ("build", "given"),
     [
         (lambda: tiny("llama", "sdpa"), text()),
+        (lambda: tiny("llama", "sdpa"), {"input_ids": text()["input_ids"]}),
         (lambda: tiny("llama", "headwise"), text()),
         (lambda: tiny("bert"), text()),
         (lambda: adaptable("MPNet"), text()),
@@ -88,6 +91,25 @@ def test_a_device_that_we_lack(build, given):
     refused = pytest.raises(NotImplementedError, match=r"cannot watch or edit.*tensors on lazy")
     with refused, headwise.ablate(model, [(0, 0)]):
         model(**given)
+
+
+def test_off_the_cpu_a_model_that_slices_a_causal_mask_gets_one():
+    config = headwise.accelerate(tiny("llama", "sdpa")).config
+    mask = make_mask(1, 3, 3, device=lazy_device(), config=config, allow_is_causal_skip=True)
+    assert mask.structure.for_backend("sdpa") is None
+    assert (mask[0, 0, 1:].cpu() == 0).tolist() == [[True, True, False], [True, True, True]]
+
+
+@pytest.mark.parametrize("math", [False, True])
+def test_a_compiled_model_returns_weights_and_follows_sdpa_kernel(math):
+    model, given = tiny("llama", num_hidden_layers=1), text() | {"output_attentions": not math}
+    expected = model(**given)
+    headwise.accelerate(model).compile(backend="eager", fullgraph=math)
+    with sdpa_kernel(SDPBackend.MATH) if math else nullcontext(), launches() as count:
+        actual = model(**given)
+    assert_near(actual.logits, expected.logits)
+    torch.testing.assert_close(actual.attentions, expected.attentions)
+    assert count() == 0
 
 
 def test_only_sdpa_is_left_to_a_matrix_unit(monkeypatch):

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwise import autograd, backends, functional, hooks, masks, reference
+from headwise import functional, hooks, masks
 from headwise.autograd import weights as autograd_weights
 from headwise.core import tracing
 from headwise.core.errors import ShapeError, Unsupported
-from headwise.core.options import Options
 from headwise.masks import Mask
 from headwise.takeover import routing
 from headwise.takeover.transformers import configs, own_backend, patterns
@@ -29,6 +28,7 @@ _USE_EAGER = "Load the model with attn_implementation='eager'"
 _USE_ABLATE = "transformers' own backends ignore it; to take heads out, use headwise.ablate"
 _OUR_OPTIONS = "score_mod", "mask", "bias", "alibi"
 
+_with_weights = torch.compiler.disable(autograd_weights.with_weights)
 # transformers' private record of the outputs that the running pass collects.
 _collector = getattr(
     sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None
@@ -82,20 +82,12 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     query, key, value = qkv
     options, weights = _options(module, query, key, mask, kwargs), []
-    if with_weights and "dropout" in options:  # so that they show what the output dropped
-        options["seed"] = int(autograd.draw_seed())
 
     def keeping_weights(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        if "score_mod" in options:  # from `edit`; what it captures may need gradients
-            result = autograd_weights.with_weights(q, k, v, **options)
-            weights.append(result.weights)
-            return result.out
-        if tracing.needs_grad(q, k, *options.values()):  # the output's gradient must reach them
-            weights.append(_weights(q, k, options))
-            return weights[-1] @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-        out = functional.attention(q, k, v, **options)
-        weights.append(_weights(q.to(out.dtype), k.to(out.dtype), options))
-        return out
+        tracing.refuse_example_tracing("output_attentions=True", "leave it out")
+        result = _with_weights(q, k, v, **options)
+        weights.append(result.weights)
+        return result.out
 
     attention = hooks.wrap(module, keeping_weights if with_weights else functional.attention)
     if query.dtype == key.dtype == value.dtype:
@@ -245,17 +237,3 @@ def _wants_weights(kwargs: dict[str, Any]) -> bool:
         return False  # the recorder is then a context variable, which Dynamo cannot read
     recording = _collector.get()
     return bool(recording) and any("attentions" in name for name in recording)
-
-
-def _weights(query: Tensor, key: Tensor, options: dict[str, Any]) -> Tensor:
-    """As the eager backend returns them: after dropout, and differentiable."""
-    scoring = {name: x for name, x in options.items() if name not in ("dropout", "seed")}
-    weights = functional.weights(query, key, **scoring, max_bytes=sys.maxsize)
-    if "dropout" in options or tracing.needs_grad(query, key, *options.values()):
-        # The reference reads no mask on a device, so it gets what is hidden as a bias.
-        bias = torch.where(weights == 0, -torch.inf, options.get("bias", 0.0))
-        unmasked = Options(**options)._replace(mask=None, offset=None, bias=bias)
-        _, call = backends.prepare("auto", query, key, key[..., :1], unmasked)
-        with torch.autocast(query.device.type, enabled=False):
-            weights = reference.attention(call, weights.dtype).weights
-    return weights.to(query.dtype)

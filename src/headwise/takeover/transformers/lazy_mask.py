@@ -144,7 +144,10 @@ def make_mask(
     if torch.device(device).type != "cpu":
         own = configs.own_backend(config := others.get("config"))
         if own in configs.DELEGATES and not configs.is_watched(config):
-            return _MASK_FUNCTIONS[own](**request)
+            theirs = _MASK_FUNCTIONS[own](**request)
+            # For SDPA, None may mean causal. A model that reads our name would not know that.
+            if theirs is not None or q_length == 1:
+                return theirs
     if isinstance(q_offset, Tensor):  # a static cache's counter, which it goes on to change
         q_offset = int(q_offset) if tracing.can_read(q_offset) else q_offset.clone()
         request["q_offset"] = q_offset
