@@ -160,7 +160,8 @@ def _why_impossible(
         return f"the dtype {query.dtype}"
     if query.ndim < 2 or key.ndim < 2 or value.ndim < 2:
         return "a tensor with fewer than two axes"
-    if tracing.is_compiling_or_exporting() and torch_internals.has_unbacked(query, key):
+    is_symbolic = tracing.is_dynamo_tracing() or torch_internals.is_stand_in(query)
+    if is_symbolic and torch_internals.has_unbacked(query, key):
         return "a size that depends on data"
     limit = MAX_HEAD_SIZE if query.is_cpu else _MAX_GPU_HEAD_SIZE
     if (head_size or query.shape[-1]) > limit or (head_size or value.shape[-1]) > limit:

@@ -1,7 +1,7 @@
 """Runs a call that we leave to torch on the backend that the model had."""
 
 import inspect
-from collections.abc import Callable
+import sys
 from functools import cache
 from typing import Any
 
@@ -24,21 +24,23 @@ def attend(
         return ALL_ATTENTION_FUNCTIONS[name](module, *qkv, mask, **kwargs)
     if isinstance(mask, Tensor) and mask.dtype == torch.bool:  # as models make it for other names
         mask = torch.where(mask, qkv[0].new_zeros(()), torch.finfo(qkv[0].dtype).min)
-    return _eager_function(type(module))(module, *qkv, mask, **kwargs)
+    source, function = _eager_function(type(module))
+    return getattr(sys.modules[source], function)(module, *qkv, mask, **kwargs)
 
 
 @torch.compiler.assume_constant_result
-def _eager_function(kind: type) -> Callable[..., Any]:
+def _eager_function(kind: type) -> tuple[str, str]:
+    """Its module and name. In torch 2.9, Dynamo cannot call a function that is a constant."""
     return _find_eager_function(kind)
 
 
 @cache
-def _find_eager_function(kind: type) -> Callable[..., Any]:
+def _find_eager_function(kind: type) -> tuple[str, str]:
     """Each model's file has its own, which the module names beside the registry."""
     for base in kind.__mro__:
         for member in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values())):
             names = member.__code__.co_names if inspect.isfunction(member) else ()
             for name in names if "ALL_ATTENTION_FUNCTIONS" in names else ():
-                if "eager" in name and callable(function := member.__globals__.get(name)):
-                    return function
+                if "eager" in name and callable(member.__globals__.get(name)):
+                    return member.__module__, name
     raise Unsupported(f"headwise cannot run this call, and {kind.__name__} has no eager attention")
