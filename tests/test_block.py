@@ -44,7 +44,7 @@ def launches(monkeypatch):
 
 def in_library(run, *arguments):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(block, "_may_use_kernels", lambda *_: False)
+        patch.setattr(block, "may_use_kernels", lambda *_: False)
         return run(*arguments)
 
 

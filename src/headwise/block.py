@@ -43,7 +43,7 @@ def attention_layer(
         attend: Runs in place of `attention`. If it has keys and values of its own, leave `key`
             and `value` None, and it gets None for k and v.
     """
-    if attend is attention and _may_use_kernels(query, layer[:4]):
+    if attend is attention and may_use_kernels(query, layer[:4]):
         try:
             return _layer_as_one_plan(layer, query, key, value, options)
         except Unsupported:
@@ -79,7 +79,7 @@ def merge_heads(x: Array) -> Array:
 
 def project(x: Array, *linears: Linear | Callable[[Array], Array]) -> list[Array]:
     """Up to three projections of one input, on the kernels if they can take them."""
-    if _may_use_kernels(x, linears):
+    if may_use_kernels(x, linears):
         try:
             return project_on_kernels(host.read_weights(linears), x)
         except Unsupported:
@@ -149,7 +149,7 @@ def _check_tensors(weights: Weights, *tensors: Any) -> None:
         raise Unsupported("a TorchFunctionMode, such as torch.set_default_device makes")
 
 
-def _may_use_kernels(x: Array, linears: Sequence[Any]) -> bool:
+def may_use_kernels(x: Array, linears: Sequence[Any]) -> bool:
     """A quick test, so that tracing, training and other devices pay nothing for the full one."""
     if torch_internals.is_intercepting():
         return False

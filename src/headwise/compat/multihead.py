@@ -82,7 +82,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         batched, batch_axis = query.ndim == 3, 0 if self.batch_first else 1
         n_q, n_k = (x.shape[1 - batch_axis if batched else 0] for x in (query, key))
         scores = query.shape[batch_axis] if batched else 1, self.num_heads, n_q, n_k
-        padding, pairs = _shape_masks(key_padding_mask, attn_mask, scores, batched)
+        padding, pairs = shape_masks(key_padding_mask, attn_mask, scores, batched)
         if is_causal and pairs is None and (need_weights or padding is not None or _appends(self)):
             pairs = torch.ones(n_q, n_k, dtype=torch.bool, device=query.device).triu(1)
             is_causal = False
@@ -95,7 +95,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             if need_weights:
                 z, weights = _attend_densely(self, q, k, v, extended[0], extended[1], rate)
                 return z
-            options = _attention_options(extended[0], extended[1], is_causal, rate)
+            options = attention_options(extended[0], extended[1], is_causal, rate)
             return hooks.wrap(self, attention)(q, k, v, **options)
 
         if not (batched and self.batch_first):
@@ -103,7 +103,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if need_weights or _appends(self) or hooks.is_hooked(self):
             out = block.attention_layer(layer_of(self), query, key, value, {}, attend)
         else:
-            options = _attention_options(padding, pairs, is_causal, rate)
+            options = attention_options(padding, pairs, is_causal, rate)
             out = block.attention_layer(layer_of(self), query, key, value, options)
         if batched and batch_axis:
             out = out.transpose(0, 1).contiguous()
@@ -174,7 +174,7 @@ def _check_inputs(module: MultiheadAttention, query: Tensor, key: Tensor, value:
         )
 
 
-def _shape_masks(
+def shape_masks(
     padding: Tensor | None, pairs: Tensor | None, scores: tuple[int, ...], batched: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """key_padding_mask as (batch, 1, 1, n_k); attn_mask as ([batch, heads,] n_q, n_k)."""
@@ -216,7 +216,7 @@ def _append_keys(
     return k, v, *padded
 
 
-def _attention_options(
+def attention_options(
     padding: Tensor | None, pairs: Tensor | None, is_causal: bool, rate: float
 ) -> dict[str, Any]:
     if is_causal and padding is None:  # torch, too, trusts the hint in just this case
@@ -228,7 +228,7 @@ def _as_options(padding: Tensor | None, pairs: Tensor | None) -> dict[str, Any]:
     """torch's two masks as `mask` and `bias`. Only two of floats have to be added up."""
     options: dict[str, Any] = {}
     if padding is not None:
-        if padding.dtype != torch.bool and _only_blocks(padding):
+        if padding.dtype != torch.bool and only_blocks(padding):
             padding = padding != 0
         if padding.dtype == torch.bool:
             options["mask"] = masks.padding(~padding[:, 0, 0])
@@ -241,7 +241,7 @@ def _as_options(padding: Tensor | None, pairs: Tensor | None) -> dict[str, Any]:
     return options
 
 
-def _only_blocks(mask: Tensor) -> bool:
+def only_blocks(mask: Tensor) -> bool:
     """Whether it is known to hold only 0 and -inf, as torch's layers make of a boolean mask."""
     readable = tracing.can_read(mask) and not mask.requires_grad
     return readable and bool(((mask == 0) | mask.isneginf()).all())

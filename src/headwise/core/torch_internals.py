@@ -275,6 +275,19 @@ def map_instances(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
 # Modules
 
 
+# The attributes in which a module keeps its parts, its parameters and its forward hooks.
+MODULE_TABLES = "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks"
+
+
+def has_child(module: Any, name: str) -> bool:
+    return name in module._modules
+
+
+def is_compiled(module: Any) -> bool:
+    """By `module.compile()`."""
+    return module._compiled_call_impl is not None
+
+
 def has_forward_hooks(module: Any) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -13,7 +13,7 @@ with needs_extra("torch"):
     from torch import nn
 
 from headwise.takeover import holds, routing
-from headwise.takeover.converters import CONVERTERS, backend, layers, sdpa_callers
+from headwise.takeover.converters import CONVERTERS, backend, blocks, layers, sdpa_callers
 from headwise.takeover.converters.base import Converter
 from headwise.takeover.subclasses import _rebuild_converted as _rebuild_converted
 
@@ -22,18 +22,35 @@ __all__ = ["accelerate", "restore"]
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model) -> Model:
-    """Run `model`'s attention on headwise's kernels. Works in place, and returns the model.
+def accelerate(model: Model, *, unpad: bool | None = None) -> Model:
+    """Run `model` on headwise's kernels. Works in place, and returns the model.
 
     It takes a transformers model, and any module that holds one, holds `nn.MultiheadAttention`,
     or calls `F.scaled_dot_product_attention`. Parameters and the `state_dict` stay as they are.
+    For inference on the CPU, many architectures run whole blocks, not only attention.
+
+    Args:
+        unpad: With True, those blocks skip the padded positions, and give zeros there. With False
+            they give the model's own values. By default they skip them only where the result drops
+            them anyway, as in `SentenceTransformer.encode` or a sequence classifier.
 
     Raises:
         ValueError: Nothing in the model can be converted. It is left unchanged.
     """
+    if not (unpad is None or isinstance(unpad, bool)):
+        raise TypeError(f"unpad must be True, False or None, not {unpad!r}")
     with holds.lock, ExitStack() as undo:
-        for converter, target in _hold(undo, model, CONVERTERS):
+        found = _hold(undo, model, [x for x in CONVERTERS if unpad in x.unpad])
+        if unpad and not any(converter is blocks.BLOCKS for converter, _ in found):
+            raise ValueError(
+                f"unpad=True is for models that run whole blocks, and {type(model).__name__} has "
+                "none that headwise knows; leave it out"
+            )
+        for converter, target in found:
             holds.keep(converter, target)
+        for converter in CONVERTERS:
+            if unpad not in converter.unpad:  # an earlier call may have had another value
+                converter.restore(model)
     if left := _unconverted_models(model):
         warnings.warn(
             f"headwise left {', '.join(left)} as it was: it computes its attention itself. "

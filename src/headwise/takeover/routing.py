@@ -21,6 +21,7 @@ TOO_SMALL = "too small to gain"
 # Multiply-adds of the scores. With fewer, torch has finished before our launch has paid off.
 MIN_WORK = 2**20
 
+_MATH = "sdpa_kernel chose the math backend"
 _MAX_GPU_HEAD_SIZE = 256  # the Triton backend's, which is slow to import
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
@@ -61,10 +62,15 @@ def why_torch(
     if not (query.is_cpu or on_gpu):
         return f"tensors on {query.device.type}"
     if _is_math_chosen():
-        return "sdpa_kernel chose the math backend"
+        return _MATH
     if versus_sdpa and query.itemsize == 2 and query.is_cpu and _has_matrix_unit(query.dtype):
         return "torch uses this CPU's 16-bit matrix unit"
     return None
+
+
+def why_unwanted() -> str | None:
+    """Why torch should run a whole block on the CPU, whatever its tensors are."""
+    return _MATH if torch_internals.is_math_sdpa_chosen() else _import_error("numba")
 
 
 def either(

@@ -3,12 +3,14 @@
 import io
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from headwise.takeover import holds, patching
 
+BLOCK = "whole block"  # its function. One that runs its own forward leaves no call to torch by that
 _ROWS_SHOWN = 20
 
 
@@ -46,7 +48,7 @@ class Usage:
         """How many calls were left to torch, by reason."""
         counts: Counter[str] = Counter()
         for kind, tally in self._rows():
-            if kind.reason:
+            if kind.reason and kind.function != BLOCK:
                 counts[kind.reason] += tally.calls
         return dict(counts)
 
@@ -71,8 +73,11 @@ class Usage:
         if ours := [row for row in rows if not row[0].reason]:
             lines += ["", "On headwise", *_table(ours)]
         for reason in self.declined:
-            theirs = [row for row in rows if row[0].reason == reason]
+            theirs = [x for x in rows if x[0].reason == reason and x[0].function != BLOCK]
             lines += ["", f"Left to torch: {reason}", *_table(theirs)]
+        if own := self._own_forwards():
+            lines += ["", "Blocks that ran their own forward"]
+            lines += [f"  {calls:,}: {reason}" for reason, calls in own.items()]
         return "\n".join(lines)
 
     def _add(
@@ -91,6 +96,14 @@ class Usage:
             rows = [(CallKind(*kind), Tally(*tally)) for kind, tally in self._tallies.items()]
         return sorted(rows, key=lambda row: -row[1].seconds)
 
+    def _own_forwards(self) -> dict[str, int]:
+        """How many calls of blocks did not run whole, by reason."""
+        counts: Counter[str] = Counter()
+        for kind, tally in self._rows():
+            if kind.reason and kind.function == BLOCK:
+                counts[kind.reason] += tally.calls
+        return dict(counts)
+
     def _headline(self) -> str:
         calls, left = self.calls, sum(self.declined.values())
         return f"{calls:,} attention call{'s' * (calls != 1)} on headwise, {left:,} left to torch"
@@ -98,6 +111,7 @@ class Usage:
 
 class _Latest(threading.local):
     kind: Any = None
+    is_counted = True
 
 
 readers: list[Usage] = []
@@ -121,8 +135,18 @@ def record(kind: tuple[Any, ...], keys: int, seconds: float) -> None:
     """`kind` has the fields of a CallKind."""
     latest.kind = kind
     with _lock:
-        for usage in readers:
+        for usage in readers if latest.is_counted else ():
             usage._add(kind, 1, seconds, keys, keys)
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For calls that the program did not make."""
+    latest.is_counted = False
+    try:
+        yield
+    finally:
+        latest.is_counted = True
 
 
 def _stop(usage: Usage) -> None:

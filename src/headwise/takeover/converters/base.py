@@ -14,6 +14,7 @@ class Converter(ABC):
 
     name: str  # pickles hold it, so it never changes
     needed_by_hooks = True  # whether temporary holders, such as `survey` and `edit`, apply it
+    unpad: tuple[bool | None, ...] = None, False, True  # with which of these `accelerate` does
 
     def __init__(self) -> None:
         subclasses.converters[self.name] = self

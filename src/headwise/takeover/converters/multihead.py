@@ -102,9 +102,9 @@ class _Multihead(Converter):
 
 
 class _Encoders(Converter):
-    """An encoder that nests a padded batch drops its mask, and the padded positions with it."""
+    """An encoder that nests a padded batch drops its mask, which a watcher needs."""
 
-    name = "encoder"
+    name, unpad = "encoder", ()
 
     def find(self, model: nn.Module) -> list[nn.Module]:
         encoders = [x for x in model.modules() if isinstance(x, nn.TransformerEncoder)]

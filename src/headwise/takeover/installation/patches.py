@@ -1,4 +1,4 @@
-"""Every change that `install` makes to torch, each with its undo."""
+"""Every change that `install` makes to torch and transformers, each with its undo."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,7 +7,7 @@ from typing import Any
 
 from headwise.core import torch_internals
 from headwise.takeover import patching
-from headwise.takeover.installation import operators, replacements
+from headwise.takeover.installation import blocks, operators, replacements
 from headwise.takeover.patching import when_imported
 
 _FUNCTIONS = [
@@ -24,6 +24,7 @@ def apply(undo: ExitStack) -> None:
     for module, name, replacement in _FUNCTIONS:
         divert = partial(patching.divert, undo, name=name, replacement=replacement)
         when_imported(undo, module, divert)
+    blocks.divert(undo)
     torch_internals.forget_compiled()
 
 

@@ -14,16 +14,16 @@ WANTS_WEIGHTS = "headwise_output_attentions"
 # The backends that can run a call under our name. FlashAttention's looks its kernel up by the name.
 DELEGATES = "eager", "sdpa", "flex_attention"
 
-_OWN = "_attn_implementation_internal"
-_BACKEND_KEYS = "_attn_implementation", _OWN
+OWN = "_attn_implementation_internal"
+_BACKEND_KEYS = "_attn_implementation", OWN
 
 
 def own_backend(config: Any) -> str:
-    return getattr(config, _OWN, NAME) or "eager"
+    return getattr(config, OWN, NAME) or "eager"
 
 
 def set_own_backend(config: Any, name: str | None) -> None:
-    vars(config)[_OWN] = name
+    vars(config)[OWN] = name
 
 
 def is_watched(config: Any) -> bool:

@@ -56,7 +56,7 @@ def attention_forward(
     _check_keywords(module, kwargs)
     kwargs["dropout"], kwargs["scaling"] = dropout, scaling
     own, qkv = configs.own_backend(getattr(module, "config", None)), (query, key, value)
-    hooked, with_weights = hooks.is_hooked(module), _wants_weights(kwargs)
+    hooked, with_weights = hooks.is_hooked(module), wants_weights(kwargs)
     beyond_sdpa = with_weights or kwargs.get("cu_seq_lens_q") is not None
     reason = routing.why_torch(
         *qkv,
@@ -229,7 +229,7 @@ def _chosen_keys(module: nn.Module, indices: Tensor, key: Tensor) -> Tensor:
     return chosen.scatter(-1, columns, True)[:, None, :, :n_k]
 
 
-def _wants_weights(kwargs: dict[str, Any]) -> bool:
+def wants_weights(kwargs: dict[str, Any]) -> bool:
     """Not every model passes `output_attentions` down, so transformers' recorder is asked too."""
     if kwargs.get("output_attentions") or kwargs.get(configs.WANTS_WEIGHTS):
         return True

@@ -1,0 +1,101 @@
+"""Whether a class computes what a listed one does: its code is the same, and nobody has patched it.
+
+Many models look like Llama and clip, scale or rotate in another way, so names prove nothing.
+"""
+
+import dis
+import inspect
+from collections.abc import Iterator
+from functools import cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+_LIBRARIES = "torch", "transformers", "headwise"
+_NOT_COMPUTING = "__init__", "__init_subclass__", "__setstate__", "__repr__", "extra_repr"
+
+
+def is_same(kind: type, listed: type) -> bool:
+    return all(
+        _is_same_function(getattr(kind, name, None), getattr(listed, name))
+        for name in methods(listed)
+    )
+
+
+def is_stock(kind: type) -> bool:
+    """Whether the class's methods are still its library's."""
+    return is_same(kind, kind)
+
+
+@cache
+def methods(listed: type) -> tuple[str, ...]:
+    """The names of those that a pass may run."""
+    own = [name for name, x in vars(listed).items() if isinstance(x, FunctionType)]
+    return tuple({"forward", "__call__", *own} - {*_NOT_COMPUTING})
+
+
+def globals_used(function: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where a method looks up the functions of its own file, and those the ones that they call."""
+    function = inspect.unwrap(function)
+    for name in _helpers(function):
+        yield function.__globals__, name
+        if function.__globals__[name] is not function:
+            yield from globals_used(function.__globals__[name])
+
+
+def _helpers(function: Any) -> list[str]:
+    if not isinstance(function, FunctionType) or function.__module__ == nn.Module.__module__:
+        return []
+    space = function.__globals__
+    named = [name for name in function.__code__.co_names if callable(space.get(name))]
+    return [name for name in named if not isinstance(space[name], type)]
+
+
+def _is_same_function(function: Any, listed: Any) -> bool:
+    layers, listed_layers = _wrappers_first(function), _wrappers_first(listed)
+    if not all(map(_is_librarys, (*layers[:-1], *listed_layers))):
+        return False
+    function, listed = layers[-1], listed_layers[-1]
+    if function is not listed and _outline(function) != _outline(listed):
+        return False
+    for name in _helpers(listed):
+        ours, theirs = function.__globals__.get(name), listed.__globals__[name]
+        if name.startswith("eager_attention") or theirs.__module__ != listed.__module__:
+            # Copies differ here without computing anything else, and shared helpers are shared.
+            if not all(map(_is_librarys, _wrappers_first(ours))):
+                return False
+        elif theirs is not listed and not _is_same_function(ours, theirs):
+            return False
+    return True
+
+
+def _wrappers_first(function: Any) -> list[Any]:
+    layers = [function]
+    while hasattr(layers[-1], "__wrapped__"):
+        layers.append(layers[-1].__wrapped__)
+    return layers
+
+
+def _is_librarys(function: Any) -> bool:
+    """By where it was defined, since `functools.wraps` copies a function's `__module__`."""
+    source = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    return source.partition(".")[0] in _LIBRARIES
+
+
+def _outline(function: Any) -> Any:
+    if not isinstance(function, FunctionType):
+        return function
+    return _instructions(function.__code__), function.__defaults__
+
+
+@cache
+def _instructions(code: CodeType) -> Any:
+    """Without its docstring and its lines, which differ between copies."""
+    steps = []
+    for instruction in dis.get_instructions(code):
+        value = instruction.argval
+        steps.append(
+            (instruction.opname, _instructions(value) if isinstance(value, CodeType) else value)
+        )
+    return steps, code.co_varnames[: code.co_argcount]
