@@ -15,6 +15,7 @@ from benchmarks.rows import spread_lengths
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-tiny"
 LONG_PROMPT = 8000
 WARM_UP_TOKENS = 256  # for the rows whose one call takes many seconds
 # Beyond these, the default configs have the base models' sizes.
@@ -37,7 +38,6 @@ UNET = {"block_out_channels": (128, 256, 512, 512), "cross_attention_dim": 768}
 
 def models(plan: Plan) -> list[Job]:
     return [
-        Job("minilm", partial(_encode, plan)),
         Job("minilm-training", partial(_train, plan)),
         Job("mpnet", partial(_mpnet, plan)),
         Job("deberta", partial(_deberta, plan, 8, plan.tokens(384))),
@@ -50,29 +50,19 @@ def long_prefill(plan: Plan) -> list[Job]:
     return [Job("smollm2-prefill", partial(_prefill, plan))]
 
 
-@torch.no_grad()
-def _encode(plan: Plan) -> Record:
-    longest = plan.tokens(512)
-    batch = _padded_texts(16, longest)
-    ours, theirs = (partial(_encoding, batch, model) for model in load(ENCODER))
-    times = timing.compare(ours, theirs, plan.pairs)
-    inputs = f"all-MiniLM-L6-v2, inference on 16 padded texts of up to {longest} tokens"
-    return {"inputs": inputs, "tokens": int(batch["attention_mask"].sum()), **times}
-
-
 def _train(plan: Plan) -> Record:
     longest = plan.tokens(512)
     batch, small = _padded_texts(8, longest), _padded_texts(2, min(longest, WARM_UP_TOKENS))
-    both = load(ENCODER)
+    pair = load(ENCODER)
     with torch.no_grad():  # before dropout is on, since the two drop different weights
-        timing.check_agreement(*(_encoding(small, model) for model in both))
+        timing.check_agreement(*(_encoding(small, model) for model in pair))
 
     def step(model: Any, optimizer: Any, texts: dict[str, Tensor]) -> None:
         optimizer.zero_grad()
         _encoding(texts, model).square().mean().backward()
         optimizer.step()
 
-    steps = [partial(step, x.train(), torch.optim.AdamW(x.parameters(), 1e-5)) for x in both]
+    steps = [partial(step, x.train(), torch.optim.AdamW(x.parameters(), 1e-5)) for x in pair]
     for warm_up in steps:
         warm_up(small)
     times = timing.alternate(partial(steps[0], batch), partial(steps[1], batch), plan.pairs)
@@ -110,9 +100,9 @@ def _against_eager(
     from transformers import AutoConfig, AutoModel
 
     torch.manual_seed(0)
-    both = _both(AutoModel.from_config(AutoConfig.for_model(kind, **settings)))
+    pair = both(AutoModel.from_config(AutoConfig.for_model(kind, **settings)))
     small = {name: x[-1:, :WARM_UP_TOKENS] for name, x in batch.items()}
-    times = _compare_slow(_encoding, both, small, batch, plan)
+    times = _compare_slow(_encoding, pair, small, batch, plan)
     tokens = int(batch["attention_mask"].sum())
     return {"inputs": f"{inputs}, against eager attention", "tokens": tokens, **times}
 
@@ -127,8 +117,8 @@ def _unet(plan: Plan) -> Record:
     torch.manual_seed(0)
     side = max(plan.tokens(64), 8)
     latent, prompt = torch.randn(1, 4, side, side), torch.randn(1, 77, UNET["cross_attention_dim"])
-    both = _both(UNet2DConditionModel(**UNET))
-    times = _compare_slow(denoise, both, latent[..., :16, :16], latent, plan)
+    pair = both(UNet2DConditionModel(**UNET))
+    times = _compare_slow(denoise, pair, latent[..., :16, :16], latent, plan)
     channels = "{} to {} channels".format(*UNET["block_out_channels"][::3])
     return {
         "inputs": f"A diffusion UNet of {channels}, one step on a {side} x {side} latent",
@@ -137,14 +127,14 @@ def _unet(plan: Plan) -> Record:
 
 
 def _compare_slow(
-    run: Callable[[Any, Any], Tensor], both: tuple[Any, Any], small: Any, full: Any, plan: Plan
+    run: Callable[[Any, Any], Tensor], pair: tuple[Any, Any], small: Any, full: Any, plan: Plan
 ) -> Record:
     """For calls of many seconds: warm up on a small input, and check the timed calls' results."""
-    timing.check_agreement(*(run(small, model) for model in both))
+    timing.check_agreement(*(run(small, model) for model in pair))
     results = {}
 
     def timed(side: int) -> None:
-        results[side] = run(full, both[side])
+        results[side] = run(full, pair[side])
 
     times = timing.alternate(partial(timed, 0), partial(timed, 1), plan.pairs)
     timing.check_agreement(*results.values())
@@ -152,15 +142,20 @@ def _compare_slow(
 
 
 def load(name: str) -> tuple[Any, Any]:
+    from transformers import AutoModel, AutoModelForCausalLM
+
+    return both(pretrained(AutoModelForCausalLM if name == DECODER else AutoModel, name))
+
+
+def pretrained(kind: Any, name: str) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    kind = transformers.AutoModelForCausalLM if name == DECODER else transformers.AutoModel
-    return _both(kind.from_pretrained(name, attn_implementation="sdpa", dtype=torch.float32))
+    return kind.from_pretrained(name, attn_implementation="sdpa", dtype=torch.float32).eval()
 
 
-def _both(model: Any) -> tuple[Any, Any]:
+def both(model: Any) -> tuple[Any, Any]:
     """(ours, theirs). Both are copies, so that neither reads its weights from a mapped file."""
     return headwise.accelerate(copy.deepcopy(model.eval())), copy.deepcopy(model)
 

@@ -37,7 +37,10 @@ def page(sections: Sections) -> str:
         "layer": block(_layer, {"layer": ""}),
         "sweep": block(_sweep_losses, {"sweep": ""}),
         "models": block(_models, {"long-prefill": "Time to first token", "models": "The rest"}),
-        "generate": block(_models, {"generate": ""}),
+        "encoders": block(_encoders, {"encoders": ""}),
+        "other_encoders": block(_against_peers, {"other-encoders": ""}),
+        "decoders": block(_decoders, {"decoders": ""}),
+        "generate": block(_against_peers, {"generate": ""}),
         "paged": block(_paged, {"paged": ""}),
         "costs": block(_costs, {"startup": "Start-up", "memory": "Peak memory"}),
         "seeing": block(_seeing, {"summarize": "Times against attention", "seeing": "The rest"}),
@@ -65,7 +68,10 @@ def section(sections: Sections, name: str) -> str:
         "summarize": partial(_speedups, sides=("attention", "summarize")),
         "ring": _ring,
         "variants": _variants,
-        **dict.fromkeys(("models", "generate", "long-prefill"), _models),
+        "encoders": _encoders,
+        "decoders": _decoders,
+        **dict.fromkeys(("other-encoders", "generate"), _against_peers),
+        **dict.fromkeys(("models", "long-prefill"), _models),
         "paged": _paged,
         **dict.fromkeys(("startup", "memory", "seeing"), _costs),
     }
@@ -189,12 +195,61 @@ def _layer(records: Records) -> str:
 
     against = "vs torch", "vs ONNX Runtime", "vs OpenVINO"
     header = ["Row", "Batch, tokens, d_model, heads", "headwise", *against, "Share of the peak"]
-    table = _table(header, map(line, shapes))
-    both = [row for row in shapes if all((row, peer) in found for peer in RUNTIMES)]
+    return _table(header, map(line, shapes)) + _means(found, shapes)
+
+
+def _means(found: dict[tuple[str, str], Record], rows: Iterable[str]) -> str:
+    """Over the rows that both runtimes ran."""
+    both = [row for row in rows if all((row, peer) in found for peer in ("torch", *RUNTIMES))]
     if not both:
-        return table
+        return ""
+    over_torch = statistics.geometric_mean(found[row, "torch"]["ratio"] for row in both)
     mean = statistics.geometric_mean(min(found[row, x]["ratio"] for x in RUNTIMES) for row in both)
-    return f"{table}\n\nAgainst the faster runtime on each row, the geometric mean is {mean:.2f}."
+    return (
+        f"\n\nThe geometric mean is {mean:.2f} against the faster runtime on each row, and "
+        f"{over_torch:.2f} against torch on those rows."
+    )
+
+
+def _encoders(records: Records) -> str:
+    found = {(r["row"], r["variant"]): r for r in records if "ratio" in r}
+    works = {r["row"]: r["inputs"] for r in records}
+
+    def line(row: str) -> list[str]:
+        ratios = (_ratio(found[row, x]) if (row, x) in found else "" for x in ("torch", *RUNTIMES))
+        own = found.get((row, "torch"))
+        return [works[row], _time(own["our_seconds"]) if own else "", *ratios]
+
+    header = ["Work", "headwise", "vs torch", "vs ONNX Runtime", "vs OpenVINO"]
+    return _table(header, map(line, works)) + _means(found, works)
+
+
+def _decoders(records: Records) -> str:
+    found = {(r["row"], r["variant"]): r for r in records if "ratio" in r}
+    works = {r["row"]: r["inputs"] for r in records}
+
+    def line(row: str) -> list[str]:
+        own, read, peer = (found.get((row, x)) for x in ("torch", "read", "llama.cpp"))
+        share = read and f"{read['share']:.0%} of {read['limit_rate'] / 1e9:.0f} GB/s"
+        peers = [x and f"{_rates(x)[1]} ({_ratio(x)})" for x in (own, peer)]
+        return [works[row], *[cell or "" for cell in (own and _rates(own)[0], share, *peers)]]
+
+    header = ["Work", "headwise", "Share of a plain read", "torch (ratio)", "llama.cpp (ratio)"]
+    return _table(header, map(line, works))
+
+
+def _against_peers(records: Records) -> str:
+    measured = [r for r in records if "ratio" in r]
+    lines = [[r["inputs"], r["peer"], *_rates(r), _ratio(r)] for r in measured]
+    return _table(["Work", "Peer", "headwise", "The peer", "Ratio"], lines)
+
+
+def _rates(record: Record) -> Sequence[str]:
+    """Ours and theirs: tokens a second if the record counts tokens, or else the times."""
+    if "tokens" not in record:
+        return _times(record)
+    rates = (record["tokens"] / record[side] for side in ("our_seconds", "their_seconds"))
+    return [f"{float(f'{rate:.3g}'):,g} tokens/s" for rate in rates]
 
 
 def _sweep_losses(records: Records) -> str:
@@ -218,14 +273,7 @@ def _sweep_losses(records: Records) -> str:
 
 
 def _models(*sections: Records) -> str:
-    def line(r: Record) -> list[str]:
-        if "tokens" not in r:
-            return [r["row"], r["inputs"], *_times(r), _ratio(r)]
-        rates = (r["tokens"] / r[side] for side in ("our_seconds", "their_seconds"))
-        cells = (f"{float(f'{rate:.3g}'):,g} tokens/s" for rate in rates)
-        return [r["row"], r["inputs"], *cells, _ratio(r)]
-
-    lines = [line(r) for records in sections for r in records]
+    lines = [[r["row"], r["inputs"], *_rates(r), _ratio(r)] for part in sections for r in part]
     return _table(["Row", "Work", "headwise", "Without headwise", "Ratio"], lines)
 
 
@@ -238,11 +286,9 @@ def _costs(*sections: Records) -> str:
 
 
 def _variants(records: Records) -> str:
-    paired = [[r["inputs"], r["peer"], *_times(r), _ratio(r)] for r in records if "peer" in r]
+    paired = [r for r in records if "peer" in r]
     others = [r for r in records if "peer" not in r]
-    tables = (
-        [_table(["Work", "Peer", "headwise", "Peer's time", "Ratio"], paired)] if paired else []
-    )
+    tables = [_against_peers(paired)] if paired else []
     return "\n\n".join(tables + ([_costs(others)] if others else []))
 
 

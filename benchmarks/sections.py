@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks import (
-    decoding,
+    decoders,
+    encoders,
     kernels,
     layer,
     memory,
     models,
+    paged,
     ring,
     seeing,
     startup,
@@ -45,6 +47,8 @@ def _seeing(plan: Plan) -> list[Job]:
 
 
 SECTIONS: dict[str, Callable[[Plan], list[Job]]] = {
+    "encoders": encoders.encoders,
+    "decoders": decoders.decoders,
     "kernels": kernels.kernels,
     "layer": layer.layer,
     "limits": kernels.limits,
@@ -58,8 +62,9 @@ SECTIONS: dict[str, Callable[[Plan], list[Job]]] = {
     "memory": memory.memory,
     "variants": variants.variants,
     "models": models.models,
-    "paged": decoding.paged,
-    "generate": decoding.generate,
+    "other-encoders": encoders.other_encoders,
+    "paged": paged.paged,
+    "generate": decoders.generate,
     "ring": ring.ring,
     "peers": kernels.peers,
     "seeing": _seeing,

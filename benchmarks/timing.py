@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import torch
 
+import headwise
 from benchmarks.jobs import Record
 from headwise.core import timing
 from headwise.core.timing import seconds_per_call
@@ -50,6 +51,20 @@ def alternate(ours: Call, theirs: Call, pairs: int, *, two_pools: bool = False) 
         return seconds_per_call(call)
 
     return timing.alternate(ours, theirs, pairs, sample=sample)._asdict()
+
+
+def under_install(call: Call, pairs: int) -> Record:
+    """One call with `install` and without it. Installing is not timed."""
+
+    def ours() -> float:
+        with headwise.install():
+            call()
+            return seconds_per_call(call)
+
+    with headwise.install():
+        result = call()
+    check_agreement(result, call())
+    return summarize_pairs((ours(), seconds_per_call(call)) for _ in range(pairs))
 
 
 def share_of_limit(

@@ -17,7 +17,7 @@ SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 def attention(work: Workload) -> Call:
     row = work.row
     need_inference(row)
-    openvino = _import()
+    openvino = import_openvino()
     from openvino import opset13 as ops
 
     core, precision = openvino.Core(), {"float32": "f32", "bfloat16": "bf16"}[row.dtype]
@@ -42,7 +42,7 @@ def attention(work: Workload) -> Call:
     node = ops.scaled_dot_product_attention(
         *map(transposed, slots[:3]), *slots[3:], causal=row.pattern == "causal"
     )
-    request = _request(core, openvino.Model([transposed(node)], slots), precision)
+    request = make_request(core, openvino.Model([transposed(node)], slots), precision)
     out = work.q.new_empty(*inputs[0].shape[:-1], row.d_v)
     request.set_input_tensors(dict(enumerate(map(shared, inputs))))
     request.set_output_tensor(shared(out))
@@ -56,7 +56,7 @@ def attention(work: Workload) -> Call:
 
 
 def layer(work: LayerWorkload) -> Call:
-    openvino = _import()
+    openvino = import_openvino()
     from openvino import opset13 as ops
 
     module, shape = work.layer, list(work.x.shape)
@@ -72,7 +72,7 @@ def layer(work: LayerWorkload) -> Call:
     )
     z = ops.transpose(ops.scaled_dot_product_attention(q, k, v), SWAP_HEADS_AND_TOKENS)
     node = linear(ops.reshape(z, shape, False), module.out_proj.weight, module.out_proj.bias)
-    request = _request(openvino.Core(), openvino.Model([node], [slot]), "f32")
+    request = make_request(openvino.Core(), openvino.Model([node], [slot]), "f32")
     out = torch.empty_like(work.x)
     request.set_input_tensor(openvino.Tensor(work.x.numpy(), shared_memory=True))
     request.set_output_tensor(openvino.Tensor(out.numpy(), shared_memory=True))
@@ -84,7 +84,7 @@ def layer(work: LayerWorkload) -> Call:
     return call
 
 
-def _import() -> Any:
+def import_openvino() -> Any:
     if find_spec("openvino_telemetry"):
         raise CannotRun("openvino-telemetry would report usage; uninstall it")
     import openvino
@@ -92,7 +92,7 @@ def _import() -> Any:
     return openvino
 
 
-def _request(core: Any, model: Any, precision: str) -> Any:
+def make_request(core: Any, model: Any, precision: str) -> Any:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),

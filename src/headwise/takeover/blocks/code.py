@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-_LIBRARIES = "torch", "transformers", "headwise"
+_LIBRARIES = "torch", "transformers", "kernels", "headwise"
 _NOT_COMPUTING = "__init__", "__init_subclass__", "__setstate__", "__repr__", "extra_repr"
 
 
@@ -37,7 +37,7 @@ def methods(listed: type) -> tuple[str, ...]:
 
 def globals_used(function: Any) -> Iterator[tuple[dict[str, Any], str]]:
     """Where a method looks up the functions of its own file, and those the ones that they call."""
-    function = inspect.unwrap(function)
+    function = _wrappers_first(function)[-1]
     for name in _helpers(function):
         yield function.__globals__, name
         if function.__globals__[name] is not function:
@@ -61,8 +61,8 @@ def _is_same_function(function: Any, listed: Any) -> bool:
         return False
     for name in _helpers(listed):
         ours, theirs = function.__globals__.get(name), listed.__globals__[name]
-        if name.startswith("eager_attention") or theirs.__module__ != listed.__module__:
-            # Copies differ here without computing anything else, and shared helpers are shared.
+        is_shared = _wrappers_first(theirs)[-1].__module__ != listed.__module__
+        if is_shared or name.startswith("eager_attention"):  # the latter differ only in form
             if not all(map(_is_librarys, _wrappers_first(ours))):
                 return False
         elif theirs is not listed and not _is_same_function(ours, theirs):
@@ -72,6 +72,9 @@ def _is_same_function(function: Any, listed: Any) -> bool:
 
 def _wrappers_first(function: Any) -> list[Any]:
     layers = [function]
+    if isinstance(function, nn.Module) and type(function).__module__.startswith("kernels."):
+        # With the `kernels` package installed, transformers makes some functions into modules.
+        layers.append(inspect.getclosurevars(type(function).forward).nonlocals.get("func"))
     while hasattr(layers[-1], "__wrapped__"):
         layers.append(layers[-1].__wrapped__)
     return layers
