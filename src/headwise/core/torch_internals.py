@@ -275,8 +275,9 @@ def map_instances(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
 # Modules
 
 
-# The attributes in which a module keeps its parts, its parameters and its forward hooks.
-MODULE_TABLES = "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks"
+# The attributes in which a module keeps its parts and parameters, and its forward hooks.
+MODULE_CONTENTS = "_modules", "_parameters"
+MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
 
 def has_child(module: Any, name: str) -> bool:

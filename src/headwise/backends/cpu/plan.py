@@ -7,9 +7,9 @@ The steps lie end to end in one array of words, which each run copies, so thread
 import ctypes
 import math
 import sys
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -86,7 +86,7 @@ class Plan:
             driver = DriverArgs(n_jobs=n_threads, n_steps=len(steps), yield_thread=_yield_thread())
             image[: ctypes.sizeof(driver)] = bytes(driver)
             self._launches = [(disk_cache.load_for("driver", steps[0].dtype), 0, n_threads, False)]
-        self._image, self._words = image, ctypes.c_int64 * (len(image) // 8)
+        self._words = array("Q", image)
         self._workspace_bytes = workspace_bytes
         self.referenced = [x for step in steps for x in step.referenced]
 
@@ -102,7 +102,7 @@ class Plan:
                 _idle_workspaces.append(workspace)
 
     def _launch(self, slots: tuple[int, ...]) -> None:
-        words = self._words.from_buffer_copy(self._image)
+        words = self._words[:]
         for word, slot, add in self._places:
             words[word] = slots[slot] + add
         for kernel, start, n_threads, slow in self._launches:
@@ -110,7 +110,7 @@ class Plan:
 
 
 class _Memory(NamedTuple):
-    array: np.ndarray
+    owner: np.ndarray
     address: int
     size: int
 
@@ -119,13 +119,14 @@ _idle_workspaces: list[_Memory] = []  # a run takes one, so no two runs share it
 
 
 def _take_workspace(size: int) -> _Memory:
-    with suppress(IndexError):
-        idle = _idle_workspaces.pop()
-        if idle.size >= size:
+    try:
+        if (idle := _idle_workspaces.pop()).size >= size:
             return idle
         del idle  # before the larger one is allocated
-    array = np.empty(size + _ALIGNMENT, np.uint8)
-    return _Memory(array, _aligned(address(array)), size)
+    except IndexError:
+        pass
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return _Memory(memory, _aligned(address(memory)), size)
 
 
 def _aligned(size: int) -> int:

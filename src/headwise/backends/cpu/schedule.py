@@ -21,7 +21,7 @@ _MAX_JOB_HEADS = 8
 _SPLIT_ROWS = 64  # up to this many rows for a KV head, split-K cuts the keys
 _MAX_BLOCK_TOKENS = 128  # a chunk of their depth stays in the L2 cache beside the weights
 _MAX_STREAMED_TOKENS = 64
-_PARTS_PER_THREAD = 4
+_PARTS_PER_THREAD, _STREAMED_PARTS = 4, 2  # a streamed job starts with no weights on their way
 _MIN_JOB_FEATURES = 48
 SLOW_WORK = 2**33  # multiply-adds in float32 that take one core about a quarter of a second
 
@@ -177,7 +177,7 @@ def plan_linear(tokens: int, features: int, isa: Isa, threads: int, streaming: b
     lanes, most = isa.lanes(4), _ceil(features, _MIN_JOB_FEATURES)
     if streaming:
         return LinearPlan(
-            tokens, 0, min(_PARTS_PER_THREAD * threads, most) if threads > 1 else 1, 1
+            tokens, 0, min(_STREAMED_PARTS * threads, most) if threads > 1 else 1, 1
         )
     block_tokens = _round_up(_ceil(tokens, _ceil(tokens, _MAX_BLOCK_TOKENS)), lanes)
     blocks = _ceil(tokens, block_tokens)

@@ -8,13 +8,15 @@ from torch import nn
 from headwise.core import torch_internals
 from headwise.takeover.blocks import code
 
-_ALWAYS_THERE = frozenset(vars(nn.Module())) - {"training", *torch_internals.MODULE_TABLES}
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"_is_hf_initialized"}
+_WITHOUT_SETTINGS = nn.Linear, nn.Identity
 
 
 class Snapshot:
     """The settings, parts, parameters and hooks of each module, and the functions that it calls.
 
-    Each is an entry of some dict, which must still hold the very same object, and no more entries.
+    Each is an entry of some dict, which must still hold the very same object. No attribute or hook
+    may have been added.
     The values of the weights are not here, since the kernels read those in place.
     """
 
@@ -26,10 +28,14 @@ class Snapshot:
         entries = list(others)
         for module in block, *self._parts:
             state = vars(module)
-            tables = [state[name] for name in torch_internals.MODULE_TABLES]
-            self._tables += state, *tables
-            entries += [(state, name) for name in state if name not in _ALWAYS_THERE]
-            entries += [(table, name) for table in tables for name in table]
+            contents = [state[name] for name in torch_internals.MODULE_CONTENTS]
+            hooks = [state[name] for name in torch_internals.MODULE_HOOKS]
+            self._tables += state, *hooks
+            names = [*torch_internals.MODULE_HOOKS]
+            if type(module) not in _WITHOUT_SETTINGS:
+                names += "training", *(state.keys() - _OF_EVERY_MODULE)
+            entries += [(state, name) for name in names]
+            entries += [(table, name) for table in (*contents, *hooks) for name in table]
         methods = {(kind, name) for kind, listed in classes for name in code.methods(listed)}
         for kind, name in methods:
             entries += code.globals_used(getattr(kind, name))

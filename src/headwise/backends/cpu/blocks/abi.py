@@ -38,6 +38,7 @@ class LinearArgs(KernelArgs):
     tapered: int  # whether a block's later shares are smaller, so that the threads end together
     unit: int  # shares are multiples of this many features
     streaming: int  # whether there are too few tokens to fill a tile's lanes
+    read_once: int  # whether streamed weights would leave the cache before their next use anyway
     n_projections: int
     first: Projection
     second: Projection

@@ -55,6 +55,7 @@ class Outline:
         self._steps: list[Step | _Gap] = []
         self._workspace, self._calls, self._real = Workspace(), list(calls), real
         self._listed = None if real is None else np.flatnonzero(real)
+        self._is_block = isinstance(record, Block)
         limit = record.limit if isinstance(record, Block) else 0.0
         result = out if _is_working_array(out) and not limit else self._workspace.array(out.shape)
         if isinstance(record, Attention):
@@ -173,7 +174,7 @@ class Outline:
         return copy
 
     def _linear(self, x: Buffer, *products: Product) -> None:
-        self._steps.append(linear_step(x, list(products), self._listed))
+        self._steps.append(linear_step(x, list(products), self._listed, self._is_block))
 
     def _rowwise(self, x: Buffer, out: Buffer, norm: Any = None, **parts: Any) -> None:
         self._steps.append(rowwise_step(x, out, self._listed, norm, **parts))

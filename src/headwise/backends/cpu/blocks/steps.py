@@ -25,6 +25,7 @@ _NORMS = {"none": abi.NO_NORM, "layer": abi.LAYER_NORM, "rms": abi.RMS_NORM}
 _READ_WORK = 8  # reading a weight from memory takes as long as this many tokens' multiply-adds
 _ROWWISE_WORK = 16  # multiply-adds for each element
 _JOB_ELEMENTS = 2**13
+_L3_BYTES = 2**25
 
 
 class Product(NamedTuple):
@@ -54,10 +55,13 @@ def matrix(linear: Linear) -> Buffer:
     return w.narrow(0, linear.first, stop)
 
 
-def linear_step(x: Buffer, products: list[Product], listed: np.ndarray | None) -> Step:
+def linear_step(
+    x: Buffer, products: list[Product], listed: np.ndarray | None, in_model: bool = False
+) -> Step:
     """x and the outputs are (batch, tokens, width), with evenly spaced rows.
 
-    With `listed`, only those rows of the whole batch are read and written.
+    With `listed`, only those rows of the whole batch are read and written. `in_model` says that
+    other blocks' weights are read before these are again.
     """
     args, matrices = LinearArgs(), [matrix(product.linear) for product in products]
     tokens, depth = math.prod(x.shape[:2]) if listed is None else len(listed), x.shape[2]
@@ -88,6 +92,9 @@ def linear_step(x: Buffer, products: list[Product], listed: np.ndarray | None) -
     if args.streaming and matrices[0].strides[0] < matrices[0].strides[1]:
         # Stored as (in, out), a share is a short run in each row. The fewest give the longest runs.
         jobs, args.tapered = jobs._replace(parts=n_threads), False
+    # On Intel's CPUs a non-temporal prefetch fills only the L1 cache, and so gets less bandwidth.
+    is_large = depth * sum(features) * matrices[0].dtype.itemsize > _L3_BYTES
+    args.read_once = (in_model or is_large) and isa.host().vendor == "amd"
     args.tokens, args.depth, args.n_projections = tokens, depth, len(products)
     args.block_tokens, args.whole_blocks = jobs.block_tokens, jobs.whole_blocks
     args.parts, args.n_jobs = jobs.parts, jobs.n_jobs

@@ -15,7 +15,7 @@ from headwise.core.torch_internals import why_unreadable
 
 _SETTINGS = frozenset([type(None), bool, int, float, str])
 _DTYPES = "float32", "bfloat16", "float16"
-_describe_tensor = attrgetter("shape", "dtype", "__class__")
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
 class Layout:
@@ -39,7 +39,7 @@ def read_weights(record: Any, last: Weights | None = None) -> Weights:
     arrays, settings = list[Array](), list[Any]()
     _flatten(record, arrays, settings)
     signature = _signature(arrays)
-    checked = plan.cached((tuple(settings), signature), _checked, record, arrays)
+    checked = plan.cached((*settings, *signature), _checked, record, arrays)
     return Weights(arrays, signature, *checked)
 
 
@@ -52,20 +52,20 @@ def _flatten(record: tuple[Any, ...], arrays: list[Array], settings: list[Any]) 
             _flatten(x, arrays, settings)
         else:
             arrays.append(x)
-            settings.append(Buffer)
+            settings.append(type(x))
 
 
-def _signature(arrays: list[Array]) -> Hashable:
+def _signature(arrays: list[Array]) -> tuple[Any, ...]:
     """Assigning to `.data` changes any of these, and leaves the same Python object."""
     try:
         if type(arrays[0]) is np.ndarray:
-            return tuple([(address(x), x.shape, x.strides, x.dtype, type(x)) for x in arrays])
+            return tuple([(address(x), x.shape, x.strides, x.dtype) for x in arrays])
         tensor = sys.modules["torch"].Tensor
         return (
             *map(tensor.data_ptr, arrays),
             *map(tensor.stride, arrays),
-            *map(tensor.is_neg, arrays),
-            *map(_describe_tensor, arrays),
+            *map(_shape, arrays),
+            *map(_dtype, arrays),
         )
     except (TypeError, RuntimeError, AttributeError, KeyError) as error:
         raise Unsupported("weights that are not dense arrays of one library") from error

@@ -186,11 +186,11 @@ def _multiply_tiles(
 @inlined
 def _stream(args: LinearArgs, work: LinearWorkspace, w: Operand, rows: Rows, m: int) -> None:
     sums, x, x_stride = work.sums.scalars, work.x.registers, _padded_depth(args)
-    x_stride *= sums.row_bytes
+    x_stride, once = x_stride * sums.row_bytes, args.read_once != 0
     if w.column_step == rows.scalars.row_bytes:
-        multiply_rows(sums, x, x_stride, work.count, rows, w.row_step, m, args.depth)
+        multiply_rows(sums, x, x_stride, work.count, rows, w.row_step, m, args.depth, once)
     else:
-        multiply_columns(sums, x, x_stride, work.count, rows, w.column_step, m, args.depth)
+        multiply_columns(sums, x, x_stride, work.count, rows, w.column_step, m, args.depth, once)
 
 
 @inlined

@@ -10,9 +10,12 @@ Strides are in bytes.
 
 from typing import Any
 
-from ..jit.pointers import Rows, Scalars, at, load_many, prefetch, zeros
+from llvmlite import ir
+from numba import types
+
+from ..jit.pointers import Rows, Scalars, as_bytes, at, load_many, prefetch, zeros
 from ..jit.routines import inlined, separate
-from ..jit.simd import add_outer, fma, primitive, sum_fours
+from ..jit.simd import I32, add_outer, call_llvm, fma, primitive, sum_fours
 from .operands import CACHE_LINE
 
 TILE_FEATURES = 6
@@ -20,6 +23,25 @@ SUMS_STRIDE = 528  # scalars from one token's sums to the next's: an odd number 
 _GROUP = 4  # rows of weights to a tile of dot products
 _DOT_DEPTH = 1024  # that much of a group stays in the L1 cache while the tokens pass
 _LEAD_BYTES = 2048
+
+
+@primitive
+def _prefetch_once(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, address: Any) -> Any:
+        hints = I32(0), I32(0), I32(1)  # for reading; non-temporal; data
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), as_bytes(builder, address), *hints)
+        return context.get_dummy_value()
+
+    return types.none, emit
+
+
+@inlined
+def _fetch(address: int, once: bool) -> None:
+    """A line that is read `once` bypasses the L3 cache, which keeps what Python needs next."""
+    if once:
+        _prefetch_once(address)
+    else:
+        prefetch(address)
 
 
 def _tile(spacing: int) -> Any:
@@ -73,10 +95,10 @@ def _dot_products(tokens: int) -> Any:
     ) -> None:
         """to[token][j] += x[token] · w[j] for j < 4, of which `m` exist, over `n` vectors."""
         sums = zeros(x, n_sums)
-        coming, pace = ahead
+        coming, pace, once = ahead
         for i in range(n):
             for line in range((_GROUP * w.row_bytes + CACHE_LINE - 1) // CACHE_LINE):
-                prefetch(coming + line * CACHE_LINE)
+                _fetch(coming + line * CACHE_LINE, once)
             coming += pace
             xs = load_many(x + i, x_stride, tokens, tokens)
             # In this order one vector of weights is live at a time, and 16 registers suffice.
@@ -93,7 +115,15 @@ _one_token, _two_tokens, _three_tokens = map(_dot_products, (1, 2, 3))
 
 @separate
 def multiply_rows(
-    sums: Scalars, x: Rows, x_stride: int, tokens: int, w: Rows, stride: int, m: int, depth: int
+    sums: Scalars,
+    x: Rows,
+    x_stride: int,
+    tokens: int,
+    w: Rows,
+    stride: int,
+    m: int,
+    depth: int,
+    once: bool,
 ) -> None:
     """`m` rows of weights, whose depth is whole vectors."""
     vectors, passes = depth // x.lanes, (tokens + 2) // 3
@@ -110,17 +140,25 @@ def multiply_rows(
                 to = sums + (token * SUMS_STRIDE + group * _GROUP)
                 xs, ws = at(x, x.address + token * x_stride) + start, rows + start
                 if tokens - token >= 3:
-                    _three_tokens(to, xs, x_stride, ws, stride, left, n, (coming, pace))
+                    _three_tokens(to, xs, x_stride, ws, stride, left, n, (coming, pace, once))
                 elif tokens - token == 2:
-                    _two_tokens(to, xs, x_stride, ws, stride, left, n, (coming, pace))
+                    _two_tokens(to, xs, x_stride, ws, stride, left, n, (coming, pace, once))
                 else:
-                    _one_token(to, xs, x_stride, ws, stride, left, n, (coming, pace))
+                    _one_token(to, xs, x_stride, ws, stride, left, n, (coming, pace, once))
                 coming += n * pace
 
 
 @separate
 def multiply_columns(
-    sums: Scalars, x: Rows, x_stride: int, tokens: int, w: Rows, stride: int, m: int, depth: int
+    sums: Scalars,
+    x: Rows,
+    x_stride: int,
+    tokens: int,
+    w: Rows,
+    stride: int,
+    m: int,
+    depth: int,
+    once: bool,
 ) -> None:
     """`m` columns of weights, which are whole vectors. The depth is a multiple of 8."""
     vectors, per_line = m // w.lanes, max(CACHE_LINE // w.row_bytes, 1)
@@ -136,7 +174,7 @@ def multiply_columns(
             for i in range(vectors):
                 if i % per_line == 0:
                     for row in range(first, stop):
-                        prefetch((rows + i).address + row * stride)
+                        _fetch((rows + i).address + row * stride, once)
                 ws = load_many(rows + i, stride, 8, 8)
                 total = ws[0] * factors[0]
                 for row in range(1, 8):
