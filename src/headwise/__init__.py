@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from headwise.heads.survey import survey as survey
     from headwise.takeover.acceleration import accelerate as accelerate
     from headwise.takeover.acceleration import restore as restore
+    from headwise.takeover.comparison import compare as compare
     from headwise.takeover.installation.entry import install as install
     from headwise.tutorial.explain import explain as explain
     from headwise.tutorial.grader.grading import check as check
@@ -53,11 +54,13 @@ _LAZY_NAMES = {
     "_rebuild_converted": "takeover.acceleration",  # pickles of accelerated models name these two
     "_warn_if_idle": "takeover.acceleration",
     "_rebuild_report": "tutorial.grader.report",  # pickles of check's reports name it
+    "_rebuild_comparison": "takeover.comparison",
     "KVCache": "cache",
     "ablate": "heads.ablate",
     "accelerate": "takeover.acceleration",
     "attribute": "heads.attribute",
     "check": "tutorial.grader.grading",
+    "compare": "takeover.comparison",
     "edit": "heads.edit",
     "explain": "tutorial.explain",
     "install": "takeover.installation.entry",

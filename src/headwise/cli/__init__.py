@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperCommand
 
 import headwise
-from headwise.cli import check, doctor, explain, run, survey
+from headwise.cli import check, compare, doctor, explain, run, survey
 from headwise.cli.console import short_errors, standard_streams
 
 __all__ = ["app", "main"]
@@ -29,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in explain.explain, check.check, survey.survey, doctor.doctor:
+for _command in compare.compare, explain.explain, check.check, survey.survey, doctor.doctor:
     app.command(cls=_Command)(short_errors()(_command))
 app.command(context_settings=run.SETTINGS)(short_errors()(run.run))
 

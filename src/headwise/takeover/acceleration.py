@@ -1,7 +1,7 @@
 """Putting an existing model's attention on the kernels, and taking it off again."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -86,6 +86,32 @@ def accelerated(model: Model) -> Iterator[Model]:
         yield model
         if sdpa_callers.ran_without_attending(model) and not layers.find(model):
             raise ValueError(_idle_message(model))
+
+
+@contextmanager
+def switchable(model: nn.Module) -> Iterator[Callable[[bool], None]]:
+    """A function that turns the model's acceleration on and off. Afterwards it is as it was."""
+    _check_is_module(model)
+    configs = backend.with_configs(model)
+    targets = [*model.modules(), *{id(config): config for _, config in configs}.values()]
+    changes = [(x, target) for x in CONVERTERS for target in targets if x.is_converted(target)]
+    defaults = backend.defaults_where_named(model)
+    was_on = bool(changes or defaults)
+    if not was_on:
+        with ExitStack() as undo:
+            changes = _hold(undo, model, [x for x in CONVERTERS if None in x.unpad])
+
+    def switch(on: bool) -> None:
+        with holds.lock:
+            for converter, target in changes if on else reversed(changes):
+                (holds.keep if on else holds.drop)(converter, target)
+            for config, default in defaults:
+                backend.configs.set_own_backend(config, backend.configs.NAME if on else default)
+
+    try:
+        yield switch
+    finally:
+        switch(was_on)
 
 
 def attention_modules(model: nn.Module) -> dict[str, nn.Module]:

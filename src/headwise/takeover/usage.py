@@ -96,6 +96,10 @@ class Usage:
             rows = [(CallKind(*kind), Tally(*tally)) for kind, tally in self._tallies.items()]
         return sorted(rows, key=lambda row: -row[1].seconds)
 
+    def _whole_blocks(self) -> int:
+        ours = [tally for kind, tally in self._rows() if kind.function == BLOCK and not kind.reason]
+        return sum(tally.calls for tally in ours)
+
     def _own_forwards(self) -> dict[str, int]:
         """How many calls of blocks did not run whole, by reason."""
         counts: Counter[str] = Counter()

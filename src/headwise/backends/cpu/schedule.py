@@ -176,9 +176,7 @@ def plan_linear(tokens: int, features: int, isa: Isa, threads: int, streaming: b
     """Equal blocks of tokens, the last of which are cut by features to even the threads out."""
     lanes, most = isa.lanes(4), _ceil(features, _MIN_JOB_FEATURES)
     if streaming:
-        return LinearPlan(
-            tokens, 0, min(_STREAMED_PARTS * threads, most) if threads > 1 else 1, 1
-        )
+        return LinearPlan(tokens, 0, min(_STREAMED_PARTS * threads, most) if threads > 1 else 1, 1)
     block_tokens = _round_up(_ceil(tokens, _ceil(tokens, _MAX_BLOCK_TOKENS)), lanes)
     blocks = _ceil(tokens, block_tokens)
     if threads == 1:

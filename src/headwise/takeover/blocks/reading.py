@@ -230,6 +230,10 @@ class _Reader:
             if inner is F.gelu or getattr(inner, "__self__", None) is given:
                 self._require(path, kind)
                 by_tanh = getattr(given, "approximate", "none") == "tanh"
+                if by_tanh and self._family.model == "torch":
+                    raise Unsupported(
+                        "an activation that torch's fast path computes in another way"
+                    )
                 return "gelu_tanh" if by_tanh else _ACTIVATIONS[kind.__name__]
         raise Unsupported(f"{path} is an activation that the kernels lack")
 

@@ -67,7 +67,7 @@ class _Backend(Converter):
     name = configs.CONVERTER
 
     def find(self, model: nn.Module) -> Iterator[Any]:
-        for module, config in _with_configs(model):
+        for module, config in with_configs(model):
             load()
             if any(map(calls_interface, module.modules())):
                 configs.check_replaceable(configs.own_backend(config))
@@ -79,7 +79,7 @@ class _Backend(Converter):
 
     def restore(self, model: nn.Module) -> None:
         """A config that names our backend itself gets its model's default."""
-        for module, config in _with_configs(model):
+        for module, config in with_configs(model):
             saved = vars(module).pop("_headwise_selection", None)  # in older pickles
             if configs.own_backend(config) == configs.NAME:
                 name = saved and saved.previous
@@ -107,7 +107,17 @@ class _Falcon(Converter):
         return {"forward": forward}
 
 
-def _with_configs(model: nn.Module) -> list[tuple[Any, Any]]:
+def defaults_where_named(model: nn.Module) -> list[tuple[Any, str]]:
+    """Each config that was loaded with our backend's name, and its model's default backend."""
+    return [
+        (config, module.get_correct_attn_implementation(None))
+        for module, config in with_configs(model)
+        if _inherits(type(module), "PreTrainedModel")
+        and configs.own_backend(config) == configs.NAME
+    ]
+
+
+def with_configs(model: nn.Module) -> list[tuple[Any, Any]]:
     pairs = [(module, vars(module).get("config")) for module in model.modules()]
     return [pair for pair in pairs if _inherits(type(pair[1]), "PreTrainedConfig")]
 

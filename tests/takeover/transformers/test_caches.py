@@ -8,7 +8,7 @@ from takeover.transformers.pairs import assert_near, assert_same_as_eager, text,
 from transformers import DynamicCache, StoppingCriteria
 
 import headwise
-from headwise.takeover.transformers import generation
+from headwise.takeover.transformers import caches
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -24,8 +24,8 @@ SETTINGS = {
 @pytest.fixture(autouse=True)
 def small_buffers(monkeypatch):
     """Even a tiny cache is appended to, and it soon outgrows its buffer."""
-    monkeypatch.setattr(generation, "_MIN_BYTES", 1)
-    monkeypatch.setattr(generation, "_SPARE_TOKENS", 3)
+    monkeypatch.setattr(caches, "_MIN_BYTES", 1)
+    monkeypatch.setattr(caches, "_SPARE_TOKENS", 3)
 
 
 class EachStep(StoppingCriteria):
@@ -45,7 +45,6 @@ def tensors(cache):
 def assert_ordinary(cache):
     assert b"headwise" not in pickle.dumps(cache)
     for layer in getattr(cache, "self_attention_cache", cache).layers:
-        assert type(layer).__module__ == "transformers.cache_utils"
         for x in () if layer.is_sliding else (layer.keys, layer.values):
             assert x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
 
@@ -64,25 +63,46 @@ def test_the_logits_and_the_cache_are_eagers(name, beams):
     assert_same_as_eager(model, run)
 
 
-@pytest.mark.parametrize("beams", [1, 2])
-@pytest.mark.parametrize("name", ["llama", "mistral"])
-def test_the_keys_stay_where_they_are(name, beams, monkeypatch):
-    monkeypatch.setattr(generation, "_SPARE_TOKENS", 20)
+# Gemma 2's blocks run their own forward, and Llama's run whole.
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
+def test_a_loop_of_ones_own_appends_in_place(name, monkeypatch):
+    monkeypatch.setattr(caches, "_SPARE_TOKENS", 20)
+    model, cache, seen = headwise.accelerate(tiny(name)), DynamicCache(), []
+    for token in text()["input_ids"].split(1, 1):
+        model(token, past_key_values=cache)
+        seen.append(cache.layers[1]._buffers)
+    assert len({id(buffers[0]) for buffers in seen[2:]}) == 1
 
-    def count_buffers(model):
-        cache, seen = DynamicCache(config=model.config), []
-        watch = EachStep(lambda _: seen.append(cache.layers[0].keys.untyped_storage()))
-        model.generate(
-            **text("left"),
-            **SETTINGS,
-            num_beams=beams,
-            past_key_values=cache,
-            stopping_criteria=[watch],
-        )
-        return len(set(seen))
 
-    assert count_buffers(headwise.accelerate(tiny(name))) == 2  # the prompt's, and one more
-    assert count_buffers(tiny(name)) == SETTINGS["max_new_tokens"]
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_what_a_caller_reads_never_changes_and_what_it_writes_counts(name):
+    def decode(model):
+        cache, kept, logits = DynamicCache(), [], []
+        for index, token in enumerate(text(tokens=24)["input_ids"].split(1, 1)):
+            logits.append(model(token, past_key_values=cache).logits)
+            if index % 6 == 3:
+                kept.append((keys := cache.layers[0].keys, keys.clone()))
+                cache.layers[1].values[0].neg_()
+            if index % 3 == 0 and index:
+                cache.crop(-1)
+            if index % 5 == 4:
+                cache.reorder_cache(torch.tensor([1, 1]))
+            if index == 20:
+                views = cache.update(*[torch.ones(2, 2, 1, 8)] * 2, 0)
+                cache.update(*[torch.ones(2, 2, 1, 8)] * 2, 1)
+                kept.append((views[0], views[0].clone()))
+        assert all(torch.equal(*pair) for pair in kept)
+        return torch.cat(logits, 1)
+
+    assert_near(decode(headwise.accelerate(tiny(name))), decode(tiny(name)))
+
+
+def test_transformers_own_methods_are_not_patched():
+    headwise.accelerate(tiny("llama"))
+    for method in transformers.GenerationMixin.generate, transformers.DynamicLayer.update:
+        assert "headwise" not in method.__code__.co_filename
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
