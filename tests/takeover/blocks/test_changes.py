@@ -170,7 +170,7 @@ def test_returned_weights_and_hidden_states():
 
 def test_only_the_layers_that_are_watched_give_up_their_blocks():
     model, segments = accelerated(plain := tiny("llama")), torch.arange(11)
-    with headwise.observe(model, segments, layers=[1]) as seen, blocks_ran(1, "chosen"):
+    with headwise.observe(model, segments, layers=[1]) as seen, blocks_ran(1, "a hook"):
         model(**text())
     expected = headwise.survey(plain, **text()).layers[1].weights()
     assert_close(seen[1][0], expected[0])

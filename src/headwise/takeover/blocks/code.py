@@ -36,12 +36,17 @@ def methods(listed: type) -> tuple[str, ...]:
 
 
 def globals_used(function: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    """Where a method looks up the functions of its own file, and those the ones that they call."""
+    """Where a method looks up the functions that it calls, and those of its file theirs."""
     function = _wrappers_first(function)[-1]
-    for name in _helpers(function):
-        yield function.__globals__, name
-        if function.__globals__[name] is not function:
-            yield from globals_used(function.__globals__[name])
+    waiting, seen = [function], {function}
+    while waiting:
+        caller = waiting.pop()
+        for name in _helpers(caller):
+            yield caller.__globals__, name
+            helper = _wrappers_first(caller.__globals__[name])[-1]
+            if helper not in seen and helper.__module__ == function.__module__:
+                seen.add(helper)
+                waiting.append(helper)
 
 
 def _helpers(function: Any) -> list[str]:
@@ -72,7 +77,7 @@ def _is_same_function(function: Any, listed: Any) -> bool:
 
 def _wrappers_first(function: Any) -> list[Any]:
     layers = [function]
-    if isinstance(function, nn.Module) and type(function).__module__.startswith("kernels."):
+    if isinstance(function, nn.Module) and _library_of(type(function).forward) == "kernels":
         # With the `kernels` package installed, transformers makes some functions into modules.
         layers.append(inspect.getclosurevars(type(function).forward).nonlocals.get("func"))
     while hasattr(layers[-1], "__wrapped__"):
@@ -81,9 +86,13 @@ def _wrappers_first(function: Any) -> list[Any]:
 
 
 def _is_librarys(function: Any) -> bool:
+    return _library_of(function) in _LIBRARIES
+
+
+def _library_of(function: Any) -> str:
     """By where it was defined, since `functools.wraps` copies a function's `__module__`."""
     source = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-    return source.partition(".")[0] in _LIBRARIES
+    return source.partition(".")[0]
 
 
 def _outline(function: Any) -> Any:
