@@ -44,6 +44,15 @@ def test_from_linear_equals_torchs_layer_and_passes_gradients_on():
     np.testing.assert_allclose(headwise.multi_head_attention(x.numpy(), p), got.detach(), atol=1e-6)
 
 
+def test_views_of_weights_that_were_replaced_are_refused():
+    linears, x = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(4)), torch.ones(5, 8)
+    p = Projections.from_linear(*linears, 2)
+    torch.compile(lambda x: headwise.multi_head_attention(x, p), backend="eager", fullgraph=True)(x)
+    linears.double()
+    with pytest.raises(ValueError, match="make the Projections again"):
+        headwise.multi_head_attention(x.double(), p)
+
+
 def test_the_result_follows_the_inputs_library_and_type():
     out, lse = headwise.multi_head_attention(
         torch.ones(5, 8), Projections.random(8, 2), return_lse=True

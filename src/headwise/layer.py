@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from headwise import block
+from headwise.core import torch_internals
 from headwise.core.arrays import Array, as_floats, as_int, is_tensor
 from headwise.core.blocks import Attention, Linear
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
@@ -144,7 +145,7 @@ class Projections:
     def from_linear(cls, q: Any, k: Any, v: Any, o: Any, n_heads: int) -> Self:
         """Views of four torch Linear modules, which store (out, in). Gradients reach them.
 
-        Moving or casting a module replaces its weights, so do that first.
+        Moving or casting a module replaces its weights, after which these views are refused.
         """
         matrices = q.weight.T, k.weight.T, v.weight.T, o.weight.T
         return cls(*matrices, n_heads, b_q=q.bias, b_k=k.bias, b_v=v.bias, b_o=o.bias)
@@ -205,6 +206,11 @@ def _checked_inputs(x: Array, p: Projections, context: Array | None) -> tuple[Ar
     """x, and what the keys and values are projected from."""
     if not isinstance(p, Projections):
         raise TypeError(f"p must be headwise.Projections, not {type(p).__name__}")
+    if any(map(torch_internals.is_stale_view, filter(is_tensor, (p.w_q, p.w_k, p.w_v, p.w_o)))):
+        raise ValueError(
+            "p holds views of weights that have since been replaced, as when a module is moved "
+            "or cast; make the Projections again"
+        )
     x = _tokens("x", x, p.d_model, "w_q")
     if context is None:
         return x, _tokens("x", x, p.d_context, "w_k")

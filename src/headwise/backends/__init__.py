@@ -113,6 +113,10 @@ class Weights(Protocol):
     @property
     def dtype(self) -> Any: ...
 
+    @property
+    def layout(self) -> Any:
+        """Equal for two blocks that differ only in where their weights are."""
+
 
 host: HostBackend = cpu  # type: ignore[assignment]
 

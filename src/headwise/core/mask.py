@@ -142,19 +142,6 @@ class Mask:
     def _with_arrays(self, change: Callable[[Array], Array]) -> "Mask":
         return self._with_rules(lambda rule: rule._replace(arrays=tuple(map(change, rule.arrays))))
 
-    def _has_entries(self) -> bool:
-        """Whether `_entries` can cut all of its rules."""
-        return not any(KINDS[rule.kind].reads_callers_memory for rule in self._each_rule())
-
-    def _entries(self, part: slice) -> "Mask":
-        """The mask of these batch entries."""
-
-        def cut(rule: Rule) -> Rule:
-            batched = KINDS[rule.kind].leading_axes(rule)[:1] > (1,)
-            return rule._replace(arrays=(rule.arrays[0][part],)) if batched else rule
-
-        return self._with_rules(cut)
-
     def _lower(self, frame: spans.Frame, offset_given: bool) -> tuple[spans.Term, ...]:
         """Lower once for all the layers of a model, which pass the same mask at the same sizes."""
         identity = self._identity()

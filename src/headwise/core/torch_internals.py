@@ -280,6 +280,13 @@ MODULE_CONTENTS = "_modules", "_parameters"
 MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
 
+def is_stale_view(x: Any) -> bool:
+    """Whether the tensor that this is a view of has since been given other `.data`."""
+    if is_intercepting() or x._base is None or why_unreadable(x):
+        return False
+    return x.untyped_storage()._cdata != x._base.untyped_storage()._cdata
+
+
 def has_child(module: Any, name: str) -> bool:
     return name in module._modules
 

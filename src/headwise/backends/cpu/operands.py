@@ -53,7 +53,7 @@ def operand(x: Array | Buffer | None) -> Operand:
     """A Buffer's has no address, and is shared: copy it before changing it."""
     if x is None:
         return _ABSENT
-    if type(x) is Buffer:
+    if isinstance(x, Buffer):
         return _layout(x.shape, x.strides, x.dtype, 1)
     unit = 1 if isinstance(x, np.ndarray) else x.itemsize  # torch counts in elements
     described = Operand.from_buffer_copy(_layout(x.shape, strides(x), x.dtype, unit))

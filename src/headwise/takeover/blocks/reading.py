@@ -85,9 +85,12 @@ def _has_parts(module: Any, family: Family) -> bool:
     if not torch_internals.has_child(module, family.attention.module.partition(".")[0]):
         return False
     attention, feed_forward = family.attention, family.feed_forward
-    paths = [f"{attention.module}.{name}" for name in (*attention.qkv, *(attention.qk_norms or ()))]
-    paths += attention.out, *attention.norms, feed_forward.up, *feed_forward.norms
-    paths.append(family.cross_attention and family.cross_attention.out)
+    inner = *attention.qkv, *(attention.qk_norms or ())
+    paths: list[str | None] = [f"{attention.module}.{name}" for name in inner]
+    paths += attention.out, *attention.norms
+    paths += feed_forward.up, feed_forward.gate, feed_forward.down, *feed_forward.norms
+    if cross := family.cross_attention:
+        paths += cross.out, *cross.norms, *[f"{cross.module}.{name}" for name in cross.qkv]
     try:
         for path in filter(None, paths):
             module.get_submodule(path)

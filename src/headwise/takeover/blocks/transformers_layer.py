@@ -81,7 +81,7 @@ def run(module: nn.Module, prepared: Any, arguments: dict[str, Any]) -> Any:
             raise Unsupported("a position_bias")
         options = _with_position_bias(options, position_bias, n)
     calls = [AttentionCall(options, rope, cached)]
-    if cross:
+    if context is not None:
         calls.append(_cross_attention(cross[0], x, context, cache, arguments))
 
     out = block.run(prepared.weights, x, calls, real)
@@ -137,8 +137,8 @@ def _options(
         return Options(masks.padding(mask.real.expand(sizes[0], -1)), scale=scale)
     if not (tracing.can_read(mask) and mask.ndim == 4):
         raise Unsupported("a mask that is not a plain tensor of four axes")
-    if mask.dtype is torch.bool and getattr(attention.module, "config", None) is not None:
-        if attention.module.config._attn_implementation != "eager":
+    if mask.dtype is torch.bool and (config := getattr(attention.module, "config", None)):
+        if config._attn_implementation != "eager":
             return Options(mask, scale=scale)
     elif mask.is_floating_point():
         return Options(bias=mask, scale=scale)

@@ -76,8 +76,9 @@ class _OutputProjections(Converter):
         for module in model.modules():
             for name in "lm_head", "proj_out":
                 child = dict(module.named_children()).get(name)
-                is_linear = child is not None and subclasses.original_class(child) is nn.Linear
-                if is_linear and any(map(reading.family_of, module.modules())):
+                if child is None or subclasses.original_class(child) is not nn.Linear:
+                    continue
+                if any(map(reading.family_of, module.modules())):
                     yield child
 
     def mixin(self, base: Any, *details: Any) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def linear(dtype: str) -> Iterator[Comparison]:
     for index, (tokens, order, stored) in enumerate(shapes):
         name = list(ACTIVATIONS)[index % len(ACTIVATIONS)]
         x, residual = (rng.standard_normal((1, tokens, n)).astype(dtype) for n in (48, 112))
-        weight = (rng.standard_normal((112, 48)) / 4).astype(stored, order=order)
+        weight = (rng.standard_normal((112, 48)) / 4).astype(stored)
+        weight = np.asfortranarray(weight) if order == "F" else weight
         bias, out = rng.standard_normal(112).astype(stored), np.empty_like(residual)
         given = x, weight, bias, residual, out
         x_, weight_, bias_, residual_, out_ = _buffers(given)

@@ -19,7 +19,7 @@ def _fit_log_tail() -> list[float]:
     """log P(X > t) for a standard normal X, weighted by the error that GELU gets from it."""
     t = np.linspace(0, _TAIL_END, 1201)
     tail = np.array([math.erfc(x / math.sqrt(2)) / 2 for x in t])
-    return Polynomial.fit(t, np.log(tail), 8, w=tail + 1e-7).convert().coef.tolist()
+    return np.real(Polynomial.fit(t, np.log(tail), 8, w=tail + 1e-7).convert().coef).tolist()
 
 
 _C0, _C1, _C2, _C3, _C4, _C5, _C6, _C7, _C8 = _fit_log_tail()
