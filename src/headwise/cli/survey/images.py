@@ -15,11 +15,12 @@ def from_image(model: Any, name: str, path: Path) -> Prompt:
     check_takes(model, "pixel_values")
     with path.open("rb") as file:
         try:
-            image = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
+            image = ImageOps.exif_transpose(Image.open(file)).convert("RGBA")
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             known = not isinstance(error, Image.UnidentifiedImageError)
             reason = error if known else "give a PNG, a JPEG or the like"
             raise ValueError(f"{path} cannot be read as an image: {reason}") from None
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     inputs = dict(
         pretrained.load_image_processor(name)(image, return_tensors="pt").to(model.device)
     )

@@ -35,12 +35,14 @@ def load_tokenizer(name: str, download: bool = True) -> Any:
     return tokenizer
 
 
-def load_image_processor(name: str) -> Any:
+def load_image_processor(name: str, download: bool = True) -> Any:
     with _loading("an image processor", name):
         # In transformers 5.17, the same name at the top level asks for torchvision.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        return AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(
+            name, trust_remote_code=False, local_files_only=not download
+        )
 
 
 def positions(model: Any, decoder: bool = False) -> int | None:

@@ -81,7 +81,7 @@ class Sources:
             return None
         labels = ["[CLS]", *(f"[extra {i}]" for i in range(1, extra))][:extra]
         labels += [f"patch {row},{column}" for row in range(rows) for column in range(columns)]
-        picture = _picture(pixels[entry, :, : rows * height, : columns * width])
+        picture = _picture(pixels[entry, :, : rows * height, : columns * width], self._saved_as)
         image = {"rows": rows, "columns": columns, "first": extra, "pixels": picture}
         return {"unit": "patch", "labels": labels, "image": image}
 
@@ -96,12 +96,32 @@ def _local_tokenizer(name: str) -> Any:
     return None
 
 
-def _picture(channels: np.ndarray) -> np.ndarray:
+def _true_colours(rgb: np.ndarray, name: str) -> np.ndarray | None:
+    """Undoes the normalisation of the model's image processor, if that is on this machine."""
+    if not name:
+        return None
+    from headwise.heads.models.pretrained import load_image_processor
+
+    try:
+        processor = load_image_processor(name, download=False)
+    except ValueError:
+        return None
+    if getattr(processor, "do_normalize", False):
+        rgb = rgb * np.asarray(processor.image_std) + np.asarray(processor.image_mean)
+    if getattr(processor, "do_rescale", False):
+        rgb = rgb / processor.rescale_factor
+    return rgb
+
+
+def _picture(channels: np.ndarray, name: str) -> np.ndarray:
     """Normalised (channels, height, width) back to bytes that can be shown: (height, width, 3)."""
     step = math.ceil(max(channels.shape[1:]) / _LONGEST_SIDE)
     rgb = np.nan_to_num(channels[[0, 1, 2] if len(channels) > 2 else [0] * 3, ::step, ::step])
-    scaled = (rgb - rgb.min()) / (np.ptp(rgb) or 1)
-    return (scaled * 255).round().astype(np.uint8).transpose(1, 2, 0)
+    rgb = rgb.transpose(1, 2, 0)
+    colours = _true_colours(rgb, name)
+    if colours is None:  # all that is left is to stretch the range
+        colours = 255 * (rgb - rgb.min()) / (np.ptp(rgb) or 1)
+    return colours.round().clip(0, 255).astype(np.uint8)
 
 
 def _snapshot(x: Any) -> np.ndarray | None:
