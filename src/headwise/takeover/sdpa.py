@@ -13,6 +13,7 @@ from torch import Tensor
 from headwise import functional
 from headwise.compat import sdpa as drop_in
 from headwise.core import torch_internals, tracing
+from headwise.core.arrays import unexpanded
 from headwise.core.errors import ShapeError, Unsupported
 from headwise.takeover import routing
 
@@ -95,11 +96,6 @@ def with_strides_of(query: Tensor, out: Tensor) -> Tensor:
         order = sorted(range(query.ndim), key=query.stride, reverse=True)
         like_torch = torch.empty_permuted(out.shape, order, dtype=out.dtype, device=out.device)
     return out if out.stride() == like_torch.stride() else like_torch.copy_(out)
-
-
-def unexpanded(x: Tensor) -> Tensor:
-    """`x` with size 1 on each axis along which it was expanded."""
-    return x[tuple([slice(None) if stride else slice(1) for stride in x.stride()])]
 
 
 def is_array(mask: Tensor) -> bool:

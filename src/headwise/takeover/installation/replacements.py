@@ -11,6 +11,7 @@ from torch import Tensor
 
 from headwise import block, masks
 from headwise.core import torch_internals, tracing
+from headwise.core.arrays import unexpanded
 from headwise.core.blocks import Attention, Linear
 from headwise.core.errors import ShapeError, Unsupported
 from headwise.takeover import routing, sdpa, usage
@@ -122,7 +123,7 @@ def _visible(blocked: Tensor | None, mask_type: int | None) -> Any:
     """The fast path hides a key wherever its mask is not 0, whatever the mask's dtype."""
     if blocked is None:
         return None
-    return masks.padding(blocked == 0) if mask_type == 1 else sdpa.unexpanded(blocked) == 0
+    return masks.padding(blocked == 0) if mask_type == 1 else unexpanded(blocked) == 0
 
 
 def _nested_layer(x: Tensor, heads: int, parameters: list[Tensor]) -> Tensor:
