@@ -61,7 +61,6 @@ def test_docstrings(path):
 
 def test_every_public_name_is_in_the_api_page():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
-    names = [*headwise.__all__, *headwise._LAZY_NAMES, *headwise.masks.__all__]
-    names += [*headwise.compat.__all__, *headwise.nn.__all__, *headwise.distributed.__all__]
-    names = [name for name in names if not name.startswith("_")]
+    modules = headwise, headwise.masks, headwise.compat, headwise.nn, headwise.distributed
+    names = [name for module in modules for name in dir(module)]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", page)] == []

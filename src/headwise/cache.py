@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from headwise.core import arrays, tracing
-from headwise.core.arrays import Array, is_tensor
+from headwise.core.arrays import Array, ArrayT, is_tensor
 from headwise.core.errors import ShapeError
 
 __all__ = ["KVCache"]
@@ -66,7 +66,7 @@ class KVCache:
         """How many tokens it holds."""
         return self._contents.length
 
-    def append(self, k: Array, v: Array) -> tuple[Array, Array]:
+    def append(self, k: ArrayT, v: ArrayT) -> tuple[ArrayT, ArrayT]:
         """Add (..., kv_heads, tokens, head size) keys and values. Returns views of all so far.
 
         This takes amortised constant time a token, unless torch records a gradient for k or v,

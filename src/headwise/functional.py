@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Callable, Iterable
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headwise import backends, reference
+from headwise.backends import BackendName
 from headwise.core import arrays, problem, torch_internals, tracing
-from headwise.core.arrays import Array, is_tensor
+from headwise.core.arrays import Array, ArrayT, is_tensor
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.expression import binding
 from headwise.core.options import Options
@@ -18,6 +20,59 @@ from headwise.core.summary import Summary
 from headwise.masks import Mask
 
 
+class AttentionOptions(TypedDict, total=False):
+    """The keywords of `attention` that leave the type of its result alone."""
+
+    mask: Mask | Array | None
+    offset: int | Array | None
+    bias: Array | None
+    scale: float | None
+    softcap: float | None
+    alibi: Array | None
+    sinks: Array | None
+    dropout: float
+    seed: int | None
+    score_mod: Callable[..., Any] | None
+    backend: BackendName
+
+
+@overload  # spelt out, since Jedi does not complete the keywords of an Unpack
+def attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    *,
+    mask: Mask | Array | None = None,
+    offset: int | Array | None = None,
+    bias: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    return_lse: Literal[False] = False,
+    backend: BackendName = "auto",
+) -> ArrayT: ...
+@overload
+def attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[AttentionOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[AttentionOptions],
+) -> Any: ...
 def attention(
     q: Array,
     k: Array,
@@ -34,7 +89,7 @@ def attention(
     seed: int | None = None,
     score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Any:
     """softmax(q kᵀ * scale) v for every head, exactly, in memory linear in the tokens.
 
@@ -94,7 +149,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
+def merge(parts: Iterable[tuple[ArrayT, ArrayT]]) -> tuple[ArrayT, ArrayT]:
     """Join `(out, lse)` pairs over disjoint sets of keys into the pair for all the keys.
 
     Pass `sinks` to one part only. An lse is one float, so beside a huge bias such as -1e9 it no
@@ -129,8 +184,8 @@ def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
 
 
 def weights(
-    q: Array,
-    k: Array,
+    q: ArrayT,
+    k: ArrayT,
     *,
     rows: Any = None,
     mask: Mask | Array | None = None,
@@ -142,7 +197,7 @@ def weights(
     sinks: Array | None = None,
     score_mod: Callable[..., Any] | None = None,
     max_bytes: int = DENSE_LIMIT,
-) -> Array:
+) -> ArrayT:
     """The exact weights of the queries in `rows`: (..., heads, len(rows), n_k).
 
     The options are those of `attention`. The result is in the accumulation dtype and carries no

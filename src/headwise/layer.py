@@ -1,19 +1,21 @@
 """The multi-head layer: project, split into heads, attend, merge the heads, project again."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from headwise import block
 from headwise.core import torch_internals
-from headwise.core.arrays import Array, as_floats, as_int, is_tensor
+from headwise.core.arrays import Array, ArrayT, as_floats, as_int, is_tensor
 from headwise.core.blocks import Attention, Linear
 from headwise.core.errors import DENSE_LIMIT, ShapeError, check_dense
 from headwise.core.sizes import MAX_HEAD_SIZE
+from headwise.functional import AttentionOptions
 
 
-def split_heads(x: Array, n_heads: int, fold_batch: bool = False) -> Array:
+def split_heads(x: ArrayT, n_heads: int, fold_batch: bool = False) -> ArrayT:
     """(..., n, h*d) -> (..., h, n, d). With `fold_batch`, (b, n, h*d) -> (b*h, n, d).
 
     >>> split_heads(np.zeros((2, 10, 32)), 4).shape
@@ -28,7 +30,7 @@ def split_heads(x: Array, n_heads: int, fold_batch: bool = False) -> Array:
     return heads.reshape(lead[0] * n_heads, n, d) if fold_batch and lead else heads
 
 
-def merge_heads(x: Array, n_heads: int | None = None) -> Array:
+def merge_heads(x: ArrayT, n_heads: int | None = None) -> ArrayT:
     """(..., h, n, d) -> (..., n, h*d). Pass `n_heads` for a folded (b*h, n, d)."""
     x = _with_axes("x", x, 3, "(..., heads, tokens, head size)")
     if n_heads is not None and x.ndim == 3:
@@ -179,6 +181,33 @@ class Projections:
         return f"Projections({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
 
+@overload
+def multi_head_attention(
+    x: ArrayT,
+    p: Projections,
+    context: ArrayT | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[AttentionOptions],
+) -> ArrayT: ...
+@overload
+def multi_head_attention(
+    x: ArrayT,
+    p: Projections,
+    context: ArrayT | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[AttentionOptions],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def multi_head_attention(
+    x: ArrayLike,
+    p: Projections,
+    context: ArrayLike | None = None,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[AttentionOptions],
+) -> Any: ...
 def multi_head_attention(
     x: Array, p: Projections, context: Array | None = None, **options: Any
 ) -> Any:

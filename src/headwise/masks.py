@@ -117,3 +117,7 @@ def _reach(side: str, bound: int | None) -> int:
     if reach < 0:
         raise ValueError(f"{name} must not be negative, got {reach}; None means unbounded")
     return min(reach, UNBOUNDED)
+
+
+def __dir__() -> list[str]:
+    return __all__

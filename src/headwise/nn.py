@@ -248,3 +248,7 @@ def _check_same_context(context: Tensor | None, cached: tuple[Tensor, ...]) -> N
         "this cache holds another context; a new context needs a new KVCache(), "
         "or leave context out to use the cached one",
     )
+
+
+def __dir__() -> list[str]:
+    return __all__

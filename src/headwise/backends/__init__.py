@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 from headwise.backends import cpu
 from headwise.backends.segments import Segments, weigh
@@ -15,7 +15,8 @@ from headwise.core.pages import Sequences
 from headwise.core.problem import Problem, build
 from headwise.core.summary import Request, Summary
 
-NAMES = ("auto", "cpu", "triton", "reference")
+BackendName = Literal["auto", "cpu", "triton", "reference"]
+NAMES = get_args(BackendName)
 
 
 class Backend(Protocol):

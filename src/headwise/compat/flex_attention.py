@@ -178,3 +178,7 @@ def _dense(counts: Tensor, columns: Any, n_columns: int) -> Tensor:
     table = columns.new_zeros((*columns.shape[:-1], n_columns + 1), dtype=torch.int8)
     table = table.scatter(-1, torch.where(inside, columns, n_columns).long(), 1)[..., :-1]
     return table[(None,) * (4 - table.ndim)]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,3 +8,7 @@ with needs_extra("models", "transformers"):
 __all__: list[str] = []
 
 named_backend.enable()
+
+
+def __dir__() -> list[str]:
+    return __all__

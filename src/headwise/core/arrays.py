@@ -6,7 +6,7 @@ torch counts only if the caller has already imported it.
 import copy
 import operator
 import sys
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,12 @@ from headwise.core.errors import ShapeError
 from headwise.core.torch_internals import is_zero_tensor, why_unreadable
 from headwise.core.tracing import is_compiling_or_exporting
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Array: TypeAlias = Any  # a NumPy array or a torch tensor
+# For public signatures: the result is in the library of the arguments.
+ArrayT = TypeVar("ArrayT", np.ndarray, "Tensor")
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 

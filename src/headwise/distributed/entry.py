@@ -1,7 +1,7 @@
 """The public call: check it on every rank, lower it for the whole sequence, and start the ring."""
 
 import hashlib
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
@@ -23,6 +23,42 @@ _SAME_CALL = "Every rank must make the same call; only the number of tokens may 
 _SAME_OPTIONS = "Options describe the whole sequence, so they must be equal on every rank"
 
 
+RingBackend = Literal["auto", "cpu", "triton"]
+
+
+class RingOptions(TypedDict, total=False):
+    """The keywords of `attention` that leave the type of its result alone."""
+
+    group: Group
+    zigzag: bool | None
+    mask: Any
+    offset: Any
+    scale: float | None
+    softcap: float | None
+    alibi: Any
+    sinks: Any
+    dropout: float
+    seed: int | None
+    backend: RingBackend
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[RingOptions],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[RingOptions]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Unpack[RingOptions]
+) -> Any: ...
 @torch.compiler.disable  # the ranks wait for each other, and what they do depends on values
 def attention(
     q: Tensor,
@@ -40,7 +76,7 @@ def attention(
     dropout: float = 0.0,
     seed: int | None = None,
     return_lse: bool = False,
-    backend: str = "auto",
+    backend: RingBackend = "auto",
     **unsupported: Any,
 ) -> Any:
     """`headwise.attention` of the whole sequence, for the queries that this rank holds.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from headwise.core.arrays import as_int, like
 from headwise.core.errors import needs_extra
@@ -28,7 +28,7 @@ _HEAD = re.compile(r"(.+?)(#\d+)?\.(\d+)")
 def ablate(
     model: torch.nn.Module,
     heads: Iterable[tuple[int | str, int] | str] | str,
-    mode: str = "zero",
+    mode: Literal["zero", "mean"] = "zero",
     reference: Mapping[str, Any] | None = None,
 ) -> Iterator[torch.nn.Module]:
     """Within the block, these heads write zeros, or their mean, before the output projection.

@@ -1,13 +1,14 @@
 """`headwise.explain`: one layer of attention, with every step kept."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from headwise.core.arrays import Array, as_floats, is_tensor, to_numpy
 from headwise.core.errors import DENSE_LIMIT, ShapeError
 from headwise.core.options import Options
+from headwise.functional import AttentionOptions
 from headwise.layer import Projections
 from headwise.tutorial.steps import untrained
 from headwise.tutorial.steps.layer_inputs import Setting, Tokens, refuse_too_large, to_float64
@@ -24,7 +25,7 @@ def explain(
     context: Array | str | None = None,
     *,
     max_bytes: int = DENSE_LIMIT,
-    **options: Any,
+    **options: Unpack[AttentionOptions],
 ) -> Trace:
     """The steps of `multi_head_attention(x, p, context, **options)`, in float64.
 
@@ -65,11 +66,11 @@ def explain(
             side = Tokens(to_float64(arrays[name]))
         sides.append(side.broadcast(lead))
     notes = ("The words' vectors are untrained: random, from a fixed seed.",) if texts else ()
-    options = {name: to_numpy(v) if is_tensor(v) else v for name, v in options.items()}
+    in_numpy = {name: to_numpy(v) if is_tensor(v) else v for name, v in options.items()}
     source = None if context is None else sides[1]
     present = [name for name in _PARAMETERS if getattr(p, name) is not None]
     weights: dict[str, Any] = {name: to_float64(getattr(p, name)) for name in present}
-    return Trace(Setting(sides[0], replace(p, **weights), source, options, notes=notes))
+    return Trace(Setting(sides[0], replace(p, **weights), source, in_numpy, notes=notes))
 
 
 def _vectors(name: str, given: Array) -> Array:

@@ -38,3 +38,7 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -90,3 +90,7 @@ def _check_shape(name: str, mask: Tensor, padded: Tensor) -> None:
     if mask.ndim != 2 or mask.shape != padded.shape[:2]:
         expected = f"(batch, tokens) = {tuple(padded.shape[:2])}"
         raise ShapeError(f"{name} must have shape {expected}, got {tuple(mask.shape)}")
+
+
+def __dir__() -> list[str]:
+    return __all__

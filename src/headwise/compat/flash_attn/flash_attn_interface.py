@@ -161,3 +161,7 @@ def flash_attn_varlen_qkvpacked_func(
     shared = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     leading = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *shared
     return flash_attn_varlen_func(*leading, deterministic, return_attn_probs)
+
+
+def __dir__() -> list[str]:
+    return __all__

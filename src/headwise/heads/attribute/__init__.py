@@ -9,8 +9,8 @@ with needs_extra("models"):
     import torch
     from torch import Tensor
 
-from headwise.heads.attribute.experiment import Experiment, Metric, default_method
-from headwise.heads.edit.activations import check_on
+from headwise.heads.attribute.experiment import Experiment, Method, Metric, default_method
+from headwise.heads.edit.activations import On, check_on
 from headwise.heads.models.inputs import checked
 from headwise.heads.models.modes import evaluating
 from headwise.heads.models.selection import AttentionModules, Selection
@@ -23,10 +23,10 @@ def attribute(
     metric: Metric,
     inputs: Mapping[str, Any],
     source: Mapping[str, Any] | None = None,
-    method: str | None = None,
+    method: Method | None = None,
     layers: Selection = None,
     *,
-    on: str = "z",
+    on: On = "z",
 ) -> list[Tensor]:
     """The change in `metric(model(**inputs))` when each head's activation alone is replaced.
 

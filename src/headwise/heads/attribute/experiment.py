@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,12 +17,13 @@ from headwise.heads.models import modes
 from headwise.heads.models.inputs import run
 from headwise.heads.models.selection import AttentionModules
 
+Method = Literal["gradient", "patch"]
 Metric = Callable[[Any], Any]
 # Takes a layer's index, which call of that layer this is, and its activation.
 PerCall = Callable[[int, int, Tensor], Any]
 
 
-def default_method(source: Any) -> str:
+def default_method(source: Any) -> Method:
     """Zeros are so far from a head's activation that the estimate may even get the sign wrong."""
     return "patch" if source is None else "gradient"
 

@@ -24,7 +24,7 @@ def edit(
     fn: activations.Edit | None = None,
     layers: Selection = None,
     *,
-    on: str = "z",
+    on: activations.On = "z",
     score_mod: Callable[..., Any] | None = None,
     mask: Mask | torch.Tensor | None = None,
 ) -> Iterator[torch.nn.Module]:

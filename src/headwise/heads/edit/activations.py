@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from headwise.heads.models.kinds import Kinds
 from headwise.heads.models.selection import AttentionModules
 from headwise.heads.recording.capture import four_axes
 
+On = Literal["q", "k", "v", "z"]
 AXES = {
     "q": "(batch, heads, n_q, d_k)",
     "k": "(batch, kv_heads, n_k, d_k)",

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from headwise.tutorial.grader.exercises import ExerciseSizes, MaskKind
 
+MaskChoice = Literal["visible", "hidden", "additive", "padding", "lengths"]
+LayoutChoice = Literal["bhnd", "bnhd"]
+WeightsChoice = Literal["in_out", "out_in"]
 CHOICES = {
-    "mask": ("visible", "hidden", "additive", "padding", "lengths"),
-    "layout": ("bhnd", "bnhd"),
-    "weights": ("in_out", "out_in"),
+    "mask": get_args(MaskChoice),
+    "layout": get_args(LayoutChoice),
+    "weights": get_args(WeightsChoice),
 }
 Fixed = dict[str, str | None]  # a choice, or None, for each key of CHOICES
 

@@ -2,9 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from headwise.tutorial.grader.conventions import CHOICES
+from headwise.tutorial.grader.conventions import (
+    CHOICES,
+    Fixed,
+    LayoutChoice,
+    MaskChoice,
+    WeightsChoice,
+)
 from headwise.tutorial.grader.functions import SIGNATURES
 from headwise.tutorial.grader.modules.classes import check_class
 from headwise.tutorial.grader.modules.instances import check_instance
@@ -28,12 +34,12 @@ OTHER_FRAMEWORKS = {
 
 def check(
     fn: Callable[..., Any],
-    kind: str | None = None,
+    kind: Literal["attention", "layer", "split", "merge"] | None = None,
     *,
-    library: str | None = None,
-    mask: str | None = None,
-    layout: str | None = None,
-    weights: str | None = None,
+    library: Literal["numpy", "torch"] | None = None,
+    mask: MaskChoice | None = None,
+    layout: LayoutChoice | None = None,
+    weights: WeightsChoice | None = None,
 ) -> Report:
     """Try a function, a module or a module's class against the reference.
 
@@ -52,7 +58,7 @@ def check(
         layout: "bhnd" for (batch, heads, n, d), or "bnhd". By default either.
         weights: A layer's matrices are "in_out" or "out_in". By default either.
     """
-    fixed = {"mask": mask, "layout": layout, "weights": weights}
+    fixed: Fixed = {"mask": mask, "layout": layout, "weights": weights}
     allowed = {"library": ("numpy", "torch"), "kind": tuple(SIGNATURES), **CHOICES}
     for name, value in {"library": library, "kind": kind, **fixed}.items():
         if value is not None and value not in allowed[name]:

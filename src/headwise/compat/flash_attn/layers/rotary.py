@@ -202,3 +202,7 @@ class RotaryEmbedding(nn.Module):
             cos, sin = cos * decay, sin * decay
         self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
         self._seq_len_cached = seqlen
+
+
+def __dir__() -> list[str]:
+    return __all__
