@@ -44,7 +44,7 @@ if _typing.TYPE_CHECKING:
     from headwise.tutorial.explain import explain as explain
     from headwise.tutorial.grader.grading import check as check
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EAGER = (
     "Projections",
