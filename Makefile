@@ -10,13 +10,16 @@ FLOORS_TESTS ?= -k 'not avx512 and not neon' tests/autograd tests/cli tests/comp
 	tests/compatibility tests/heads tests/tutorial tests/core tests/portable \
 	tests/backends/cpu/test_accuracy.py $(patsubst %,tests/test_%.py,cache functional layer masks nn)
 
-.PHONY: fuzz run test lint benchmark emulate test-floors
+.PHONY: fuzz run test test-quick lint benchmark emulate test-floors
 
 run: .venv/base
 	@$(BIN)/headwise explain $${TEXT:+"$$TEXT"}
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-quick: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not (slow or network or browser)'
 
 fuzz: .venv/dev
 	$(BIN)/python tests/fuzz.py
