@@ -34,6 +34,7 @@ from transformers.models.auto import modeling_auto
 import headwise
 import headwise.compat.transformers
 from headwise import hooks
+from headwise.takeover import usage
 from headwise.takeover.acceleration import accelerated, attention_modules
 
 PAGE = Path(__file__).parent.parent / "docs" / "architectures.md"
@@ -48,6 +49,7 @@ READS_PADDING = ("recurrent_gemma",)
 class Result(NamedTuple):
     verdict: str  # right, partly checked, refused, not checked or wrong
     detail: str
+    whole_blocks: str = ""  # yes, some, or nothing
 
 
 class Mismatch(Exception):
@@ -128,6 +130,7 @@ def _compare_parts(model: nn.Module) -> Result | None:
     modules = set(attention_modules(model).values())
     reached: set[nn.Module] = set()
     checks: dict[str, None] = {}
+    blocks = Counter[str]()
     for part in model.modules():
         if not isinstance(part, transformers.PreTrainedModel):
             continue
@@ -136,15 +139,17 @@ def _compare_parts(model: nn.Module) -> Result | None:
         inputs = next((x for x in guess_inputs(part) if _eager(partial(_outputs, part, x))), None)
         for name in _checks(part) if inputs else ():
             with _baseline(part, name) as label:
-                if found := _check(model, part, name, inputs):
+                if found := _check(model, part, name, inputs, blocks):
                     reached |= found
                     checks[label] = None
     if not reached:
         return None
     detail = ", ".join(checks)
+    whole = "" if not blocks["whole"] else "some" if blocks["attention"] else "yes"
     if reached == modules:
-        return Result("right", detail)
-    return Result("partly checked", f"{detail}; {len(reached)} of {len(modules)} attention modules")
+        return Result("right", detail, whole)
+    detail += f"; {len(reached)} of {len(modules)} attention modules"
+    return Result("partly checked", detail, whole)
 
 
 def _checks(part: Any) -> list[str]:
@@ -162,21 +167,52 @@ def _baseline(part: Any, check: str) -> Iterator[str]:
     part.set_attn_implementation("eager")
 
 
-def _check(model: nn.Module, part: nn.Module, name: str, inputs: Any) -> set[nn.Module]:
+def _check(
+    model: nn.Module, part: nn.Module, name: str, inputs: Any, blocks: Counter[str]
+) -> set[nn.Module]:
     """A deep random network can magnify float32's rounding, so a mismatch is retried in float64."""
     run = partial(CHECKS[name], part, inputs)
     if (expected := _eager(run)) is None:
         return set()
+    exact = None
     try:
-        return _compare(model, name, run, expected)
+        reached = _compare(model, name, run, expected)
     except Mismatch:
         wide = {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()}
         run = partial(CHECKS[name], part.double(), wide)
-        if (expected := _eager(run)) is None:
+        if (exact := _eager(run)) is None:
             raise
-        return _compare(model, name, run, expected)
+        reached = _compare(model, name, run, exact)
     finally:
         part.float()
+    if reached and name != "gradients":
+        _compare_unhooked(model, name, partial(CHECKS[name], part, inputs), expected, exact, blocks)
+    return reached
+
+
+def _compare_unhooked(
+    model: nn.Module,
+    name: str,
+    run: Callable[[], list[Tensor]],
+    expected: list[Tensor],
+    exact: list[Tensor] | None,
+    blocks: Counter[str],
+) -> None:
+    """Whole blocks and the in-place cache run only without hooks, and blocks not in float64."""
+    try:
+        with usage.count() as counts:
+            headwise.accelerate(model)
+            actual = run()
+    except Exception as error:
+        raise Mismatch(f"{name}, unhooked: {type(error).__name__}: {error}"[:300]) from error
+    finally:
+        headwise.restore(model)
+    if name == "outputs":
+        whole = counts._whole_blocks()
+        blocks.update(whole=whole, attention=counts.calls - whole + sum(counts.declined.values()))
+    # Where float32 is not enough for the tolerance, the eager backend's own error sets it.
+    tolerance = TOLERANCE if exact is None else max(TOLERANCE, 10 * _error(expected, exact))
+    _require_close(f"{name}, unhooked,", actual, exact or expected, tolerance)
 
 
 def _eager(run: Callable[[], list[Tensor]]) -> list[Tensor] | None:
@@ -210,14 +246,24 @@ def _compare(
         raise Mismatch(f"{name}: {type(error).__name__}: {error}"[:300]) from error
     if not reached.issubset(attention_modules(model).values()):
         raise Mismatch("attention_modules misses a module that attends")
+    _require_close(name, actual, expected, TOLERANCE)
+    return reached
+
+
+def _require_close(name: str, actual: list[Tensor], expected: list[Tensor], limit: float) -> None:
     if [x.shape for x in actual] != [x.shape for x in expected]:
         raise Mismatch(f"{name} differ in shape")
-    for got, wanted in zip(actual, expected, strict=True):
-        got, wanted = (x.nan_to_num(torch.nan, 0, 0) for x in (got, wanted))
-        error, largest = (got - wanted).abs().max(), wanted.abs().max()
-        if not error <= TOLERANCE * largest:
-            raise Mismatch(f"{name} differ by {error / largest:.1e} of their largest value")
-    return reached
+    if not (error := _error(actual, expected)) <= limit:
+        raise Mismatch(f"{name} differ by {error:.1e} of their largest value")
+
+
+def _error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """The worst of the outputs, each over its largest value. NaN if any is."""
+    errors = []
+    for pair in zip(actual, expected, strict=True):
+        got, wanted = (x.double().nan_to_num(torch.nan, 0, 0) for x in pair)
+        errors.append((got - wanted).abs().max() / wanted.abs().max().clamp(min=1e-300))
+    return float(torch.stack(errors).max())
 
 
 def _floats(output: Any) -> list[Tensor]:
@@ -293,8 +339,8 @@ def warm_up() -> None:
 def write_page(fresh: dict[str, Result], known: Iterable[str]) -> None:
     """Replace these model types' rows, and keep the others."""
     introduction, _, table = PAGE.read_text(encoding="utf-8").partition(RESULTS_HEADING)
-    rows = re.findall(r"^\| `(.+?)` \| (.+?) \| (.+) \|$", table, re.MULTILINE)
-    merged = {name: Result(verdict, detail) for name, verdict, detail in rows} | fresh
+    rows = re.findall(r"^\| `(.+?)` \| (.+?) \| (.+) \| (.*) \|$", table, re.MULTILINE)
+    merged = {name: Result(*cells) for name, *cells in rows} | fresh
     results = {name: merged[name] for name in known if name in merged}
     counts = Counter(result.verdict for result in results.values())
     verdicts = "right", "partly checked", "refused", "not checked", "wrong"
@@ -302,9 +348,9 @@ def write_page(fresh: dict[str, Result], known: Iterable[str]) -> None:
         f"{RESULTS_HEADING}\n",
         f"{len(results)} model types of transformers {transformers.__version__}, with torch "
         f"{torch.__version__}: {', '.join(f'{counts[name]} {name}' for name in verdicts)}.\n",
-        "| Model type | Result | What was compared, or why not |",
-        "|---|---|---|",
-        *(f"| `{name}` | {verdict} | {detail} |" for name, (verdict, detail) in results.items()),
+        "| Model type | Result | What was compared, or why not | Whole blocks |",
+        "|---|---|---|---|",
+        *(f"| `{name}` | {' | '.join(result)} |" for name, result in results.items()),
     ]
     PAGE.write_text(introduction + "\n".join(lines) + "\n", encoding="utf-8")
 
@@ -328,7 +374,7 @@ def main() -> int:
     results = {}
     for name in chosen or known:
         results[name] = examine_in_child(known[name])
-        print(f"{name}: {results[name].verdict} ({results[name].detail})", flush=True)
+        print(f"{name}: {results[name].verdict} {results[name][1:]}", flush=True)
     gc.unfreeze()
     write_page(results, known)
     return int(any(result.verdict == "wrong" for result in results.values()))
