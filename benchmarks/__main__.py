@@ -71,6 +71,8 @@ def main(
 
     sections = results.load(path)
     results.write(folder / "performance.md", report.page(sections))
+    readme = report.README if folder == report.PAGE.parent else folder / report.README.name
+    results.write(readme, report.readme(sections))
     for file, svg in chart.draw(sections).items():
         results.write(folder / "images" / file, svg)
     for name in ["avx2"] if avx2 else names:

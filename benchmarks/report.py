@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 
 from benchmarks import sweep
 from benchmarks.jobs import FULL_PAIRS, Record
@@ -14,8 +15,25 @@ from benchmarks.processes import ROOT
 from benchmarks.results import Sections, machine
 from benchmarks.rows import DENSE_ROWS, ROWS
 
-PAGE = ROOT / "docs/performance.md"
+PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 SHAPE = "Batch, heads, n_q, n_k, head size"
+_HEADLINES = {  # the README's rows: their sections and names
+    "MiniLM, one query": ("encoders", "minilm-query"),
+    "MiniLM, a padded batch, with `unpad=True`": ("encoders", "minilm-sorted"),
+    "BERT-base, one document of 400 tokens": ("encoders", "bert-document"),
+    "`SentenceTransformer.encode`": ("other-encoders", "encode"),
+    "SmolLM2-135M, `generate` in float32": ("decoders", "smollm2-float32"),
+    "MiniLM, a training step with dropout": ("models", "minilm-training"),
+    "Attention alone, causal, 4,096 tokens": ("kernels", "long"),
+    "Attention alone, with a sliding window": ("kernels", "window"),
+}
+_PEER_NAMES = {  # the others are operators of ONNX Runtime
+    "openvino": "OpenVINO",
+    "llama.cpp": "llama.cpp",
+    "flex": "FlexAttention",
+    "zentorch": "zentorch",
+    "folded-sdpa": "folded SDPA",
+}
 
 Records = list[Record]
 
@@ -49,10 +67,29 @@ def page(sections: Sections) -> str:
         "bandwidth": block(_bandwidth, {"limits": ""}),
         "versions": _versions(sections),
     }
+    return _rewritten(PAGE, blocks)
+
+
+def readme(sections: Sections) -> str:
+    def line(work: str, name: str, row: str) -> list[str]:
+        found = _records(sections, name) + (_records(sections, "peers") * (name == "kernels"))
+        found = [r for r in found if r["row"] == row and "ratio" in r and "share" not in r]
+        own = [r for r in found if r["variant"] in ("", "torch")]
+        best = min((r for r in found if r not in own), key=lambda r: r["ratio"], default=None)
+        other = best and f"{_ratio(best)} ({_PEER_NAMES.get(best['variant'], 'ONNX Runtime')})"
+        return [work, _ratio(own[0]), other or ""] if own else []
+
+    lines = filter(None, [line(work, *place) for work, place in _HEADLINES.items()])
+    table = _table(["Work", "Against PyTorch", "Against the best other runtime"], lines)
+    labels = {name: f"`{name}`" for name, _ in _HEADLINES.values()}
+    return _rewritten(README, {"headline": f"{table}\n\n{_caption(sections, labels)}"})
+
+
+def _rewritten(path: Path, blocks: dict[str, str]) -> str:
     return re.sub(
         r"<!-- (\w+) -->.*?<!-- /\1 -->",
         lambda m: f"<!-- {m[1]} -->\n{blocks[m[1]]}\n<!-- /{m[1]} -->",
-        PAGE.read_text(encoding="utf-8"),
+        path.read_text(encoding="utf-8"),
         flags=re.DOTALL,
     )
 

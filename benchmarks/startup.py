@@ -20,6 +20,7 @@ def startup(plan: Plan) -> list[Job]:
         Job("import", partial(_new_process, plan)),
         Job("recompile", _new_calls),
         Job("tiny", partial(_tiny_call, plan)),
+        Job("left-to-torch", partial(_left_to_torch, plan)),
     ]
 
 
@@ -53,3 +54,11 @@ def _tiny_call(plan: Plan) -> Record:
     inputs = "A tiny call, (1, 4, 2, 8), without gradients"
     cost = {"value": 1 / times["ratio"], "unit": "times SDPA's time"}
     return {"inputs": inputs, **cost, **times}
+
+
+def _left_to_torch(plan: Plan) -> Record:
+    call = Workload(Row("tiny", 1, 2, 1, 16, 8)).call(scaled_dot_product_attention)
+    times = timing.under_install(call, plan.pairs)
+    inputs = "SDPA under `install`, which leaves it to torch: one query, two heads and 16 keys"
+    unit = f"µs, against {1e6 * times['their_seconds']:.3g} without"
+    return {"inputs": inputs, "value": 1e6 * times["our_seconds"], "unit": unit, **times}

@@ -183,6 +183,7 @@ def test_the_page_matches_the_saved_figures_and_every_section_prints(tmp_path):
     result = run(tmp_path, "--redraw")
     assert result.exit_code == 0, result.output
     assert page(tmp_path) == page(ROOT / "docs")
+    assert (tmp_path / "README.md").read_bytes() == (ROOT / "README.md").read_bytes()
     assert set(SECTIONS) <= {line.strip() for line in result.stdout.splitlines()}
 
 
