@@ -142,6 +142,10 @@ def _leaves(result: Any) -> Iterator[Any]:
     if isinstance(result, Mapping | list | tuple):
         for part in result.values() if isinstance(result, Mapping) else result:
             yield from _leaves(part)
+    elif isinstance(result, torch.Tensor) and result.is_nested:
+        yield from _leaves(result.unbind())
+    elif isinstance(result, torch.Tensor) and result.layout is not torch.strided:
+        yield from _leaves(result.to_dense())
     elif isinstance(result, str | Number | np.ndarray | torch.Tensor):
         yield np.array(arrays.to_numpy(result))
 

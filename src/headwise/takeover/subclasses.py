@@ -50,6 +50,20 @@ def subclass(original: type, chain: tuple[Conversion, ...]) -> type:
     return type(original.__name__, bases, members | {"__reduce_ex__": _reduce})
 
 
+class _EqualsOriginal(type):
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is vars(cls).get("_headwise_original")
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_headwise_original", cls))
+
+
+def equal_to_original(base: type, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+    """A mixin for a class that is looked up in tables, such as AutoModel's and quantisation's."""
+    metaclass = type("EqualsOriginal", (_EqualsOriginal, type(base)), {})
+    return metaclass("Converted", bases, members)
+
+
 def set_class(target: Any, kind: type) -> None:
     if _is_parametrized(target):  # the class that torch generates for it has to stay outermost
         members = dict(vars(type(target)))

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
 
 import headwise
+from headwise.takeover.blocks import reading
 
 
 def doubled(module, inputs, output):
@@ -91,6 +92,8 @@ def test_a_change_takes_effect_at_once(name):
         (modeling_llama.LlamaDecoderLayer, "forward"),
         (modeling_llama, "rotate_half"),
         (nn.Linear, "forward"),
+        (nn.functional, "linear"),
+        (nn.functional, "silu"),
     ],
 )
 def test_a_patch_of_the_library_takes_effect_at_once(owner, name, monkeypatch):
@@ -216,10 +219,64 @@ def test_export_and_compile(unpad):
     assert_close(torch.compile(model, backend="eager", fullgraph=True)(**text())[0], expected)
 
 
-def test_a_model_that_has_run_is_freed():
+@pytest.mark.parametrize("hooked", ["encoder.layer.0", "encoder.layer.0.output"])
+def test_a_model_that_has_run_is_freed(hooked):
     model = accelerated(tiny("bert"))
+    model.get_submodule(hooked).register_forward_hook(lambda *_, owner=model: None)
     model(**text())
     weight = weakref.ref(model.encoder.layer[0].output.dense.weight)
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_a_refused_block_is_read_again_only_once_it_changes(monkeypatch):
+    model, reads, read = accelerated(tiny("llama")), [], reading.read
+    model(**text())
+    monkeypatch.setattr(reading, "read", lambda module: reads.append(1) or read(module))
+    for activation, whole in (nn.Tanh(), 1), (nn.SiLU(), 2):
+        model.model.layers[0].mlp.act_fn = activation
+        with blocks_ran(3 * whole, "activation"):
+            for _ in range(3):
+                model(**text())
+    assert len(reads) == 2
+
+
+@pytest.mark.parametrize("name", ["Cache", "DynamicLayer", "StaticLayer"])
+def test_a_patched_cache_is_not_bypassed(name, monkeypatch):
+    def logits(model):
+        cache = transformers.StaticCache(model.config, 16) if name == "StaticLayer" else None
+        return model(**text((9, 9)), past_key_values=cache).logits
+
+    def rounding(self, keys, values, *args, **kwargs):
+        return update(self, keys, values.sign(), *args, **kwargs)
+
+    owner, plain = getattr(transformers.cache_utils, name), tiny("llama", num_hidden_layers=1)
+    update = owner.update
+    monkeypatch.setattr(owner, "update", rounding)
+    assert_close(logits(accelerated(plain)), logits(plain), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantisation_still_finds_the_output_projection():
+    model = torch.ao.quantization.quantize_dynamic(accelerated(tiny("llama")), {nn.Linear})
+    assert isinstance(model.lm_head, torch.ao.nn.quantized.dynamic.Linear)
+
+
+def test_parts_of_your_own_in_torchs_layer():
+    class Attention(nn.Module):
+        batch_first = False
+
+        def forward(self, query, *_, **__):
+            return query.cumsum(0), None
+
+    class Unhashable:
+        __hash__, __call__ = None, staticmethod(torch.tanh)
+
+    x = torch.randn(5, 2, 32)
+    for name, part in ("self_attn", Attention()), ("activation", Unhashable()):
+        layer = nn.TransformerEncoderLayer(32, 4, 64).eval()
+        setattr(layer, name, part)
+        expected = layer.eval()(x)
+        with headwise.install(), blocks_ran(0, "part"):
+            assert_close(layer(x), expected)

@@ -175,3 +175,29 @@ def test_extra_memory_is_linear_in_the_tokens_and_holds_no_weights(monkeypatch):
         tracemalloc.stop()
     assert peaks[0] < sum(parameter.nbytes for parameter in layer.parameters()) / 2
     assert peaks[2] < 10.5 * peaks[1] < 10.5 * 6 * 512 * 64 * 4
+
+
+def test_a_wrong_causal_hint_is_left_to_torch():
+    layer = randomized(torch.nn.TransformerEncoderLayer(48, 4, 80, batch_first=True))
+    x, hidden = torch.randn(2, 9, 48), ~torch.ones(9, 9, dtype=torch.bool).tril().triu(-1)
+    expected = layer(x, hidden, is_causal=True)
+    with headwise.install(), blocks_ran(0, "not causal"):
+        assert_close(layer(x, hidden, is_causal=True), expected, atol=1e-4, rtol=0)
+
+
+def test_in_place_of_flash_attention_packed_sequences_stay_apart(tmp_path):
+    plain, ids = tiny("llama"), text((9,))["input_ids"]
+    expected = torch.cat([plain(part).logits for part in ids.split([4, 5], 1)], 1)
+    plain.save_pretrained(tmp_path)
+    with headwise.install(flash_attn=True), blocks_ran(2):
+        model = type(plain).from_pretrained(tmp_path, attn_implementation="flash_attention_2")
+        got = model(ids, position_ids=torch.cat([torch.arange(4), torch.arange(5)])[None]).logits
+    assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+def test_a_cache_that_was_filled_in_place_can_be_flattened_for_export():
+    from transformers.integrations.executorch import _get_cache_dict
+
+    plain = tiny("gemma3")
+    ours, theirs = (x(**text((9, 9))).past_key_values for x in (accelerated(plain), plain))
+    assert_close(_get_cache_dict(ours), _get_cache_dict(theirs), atol=1e-4, rtol=0)

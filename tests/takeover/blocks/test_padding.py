@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from takeover.blocks.tiny_families import ENCODERS, accelerated, blocks_ran, randomized, text, tiny
 from torch.testing import assert_close
 
@@ -122,3 +123,31 @@ def test_refusals_leave_the_model_as_it_was():
     with pytest.raises(TypeError, match="True, False or None"):
         headwise.accelerate(layer, unpad="yes")
     assert type(layer) is torch.nn.MultiheadAttention
+
+
+class MeanHead(torch.nn.Module):
+    def forward(self, x):
+        return x.mean(1)
+
+
+@pytest.mark.parametrize("head", [MeanHead(), torch.nn.Flatten()])
+def test_a_head_of_your_own_may_read_the_padding(head):
+    plain = tiny("roberta", "RobertaForSequenceClassification")
+    plain.classifier = head
+    assert_close(accelerated(plain)(**text()).logits, plain(**text()).logits, atol=1e-4, rtol=0)
+
+
+def test_a_decoders_classifier_may_read_the_padding():
+    plain, given = tiny("llama", "LlamaForSequenceClassification", use_cache=False), text()
+    given["inputs_embeds"] = plain.get_input_embeddings()(given.pop("input_ids"))
+    assert_close(accelerated(plain)(**given).logits, plain(**given).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mask", [torch.arange(16)[None] < 9, torch.ones(1, 1, 9, 16).tril() > 0])
+def test_a_static_caches_empty_slots_are_not_the_tokens_padding(mask):
+    def logits(model):
+        cache = transformers.StaticCache(model.config, 16)
+        return model(text((9,))["input_ids"], mask, past_key_values=cache).logits
+
+    plain = tiny("llama")
+    assert_close(logits(accelerated(plain, unpad=True)), logits(plain), atol=1e-4, rtol=0)

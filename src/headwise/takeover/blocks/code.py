@@ -7,12 +7,17 @@ import dis
 import inspect
 from collections.abc import Iterator
 from functools import cache
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-_LIBRARIES = "torch", "transformers", "kernels", "headwise"
+_LIBRARIES = "torch", "transformers", "sentence_transformers", "kernels", "headwise"
+# Those of `torch.nn.functional` that a block's own forward would call.
+FUNCTIONALS = (
+    *("linear", "layer_norm", "gelu", "relu", "silu", "softmax", "dropout"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+)
 _NOT_COMPUTING = "__init__", "__init_subclass__", "__setstate__", "__repr__", "extra_repr"
 
 
@@ -23,9 +28,10 @@ def is_same(kind: type, listed: type) -> bool:
     )
 
 
-def is_stock(kind: type) -> bool:
-    """Whether the class's methods are still its library's."""
-    return is_same(kind, kind)
+def is_unpatched(function: Any) -> bool:
+    """Whether it, and whatever wraps it, is built in or comes from one of the libraries."""
+    layers = _wrappers_first(getattr(function, "__func__", function))
+    return all(isinstance(x, BuiltinFunctionType) or _is_from_a_library(x) for x in layers)
 
 
 @cache
@@ -59,7 +65,7 @@ def _helpers(function: Any) -> list[str]:
 
 def _is_same_function(function: Any, listed: Any) -> bool:
     layers, listed_layers = _wrappers_first(function), _wrappers_first(listed)
-    if not all(map(_is_librarys, (*layers[:-1], *listed_layers))):
+    if not all(map(_is_from_a_library, (*layers[:-1], *listed_layers))):
         return False
     function, listed = layers[-1], listed_layers[-1]
     if function is not listed and _outline(function) != _outline(listed):
@@ -68,7 +74,7 @@ def _is_same_function(function: Any, listed: Any) -> bool:
         ours, theirs = function.__globals__.get(name), listed.__globals__[name]
         is_shared = _wrappers_first(theirs)[-1].__module__ != listed.__module__
         if is_shared or name.startswith("eager_attention"):  # the latter differ only in form
-            if not all(map(_is_librarys, _wrappers_first(ours))):
+            if not all(map(_is_from_a_library, _wrappers_first(ours))):
                 return False
         elif theirs is not listed and not _is_same_function(ours, theirs):
             return False
@@ -85,7 +91,7 @@ def _wrappers_first(function: Any) -> list[Any]:
     return layers
 
 
-def _is_librarys(function: Any) -> bool:
+def _is_from_a_library(function: Any) -> bool:
     return _library_of(function) in _LIBRARIES
 
 

@@ -16,7 +16,7 @@ from headwise.core import torch_internals
 from headwise.core.errors import ShapeError, Unsupported
 from headwise.takeover import routing, usage
 from headwise.takeover.blocks import padding, reading
-from headwise.takeover.blocks.snapshot import Snapshot
+from headwise.takeover.blocks.snapshot import Refusal, Snapshot
 from headwise.takeover.subclasses import original_class
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -31,12 +31,16 @@ class Prepared:
         kind = "torch_layer" if self.reading.family.model == "torch" else "transformers_layer"
         self.calls: Any = import_module(f"{__package__}.{kind}")
         self.snapshot = Snapshot(module, self.reading.classes, self.calls.settings(self.reading))
-        self.weights = host.read_weights(self.reading.block)
+        self.weights: Any = None
+        self.dtype = self.current_dtype()
         self.parameters = list(inspect.signature(original_class(module).forward).parameters)[1:]
         self.agrees: bool | None = None  # with the block's own forward
 
+    def current_dtype(self) -> torch.dtype:
+        return self.reading.attentions[0].layer.out.weight.dtype
 
-_prepared = weakref.WeakKeyDictionary[nn.Module, Prepared]()
+
+_prepared = weakref.WeakKeyDictionary[nn.Module, Prepared | Refusal]()
 _agreeing: set[Any] = set()  # the kinds of block that have
 
 
@@ -88,10 +92,7 @@ def _prepare(forward: Callable[..., Any], module: nn.Module, x: Tensor) -> Prepa
         raise Unsupported("a hook on every module")
     if reason := routing.why_unwanted():
         raise Unsupported(reason)
-    prepared = _prepared.get(module)
-    if prepared is None or not prepared.snapshot.holds(module) or prepared.weights.dtype != x.dtype:
-        forget(module)
-        prepared = _prepared[module] = Prepared(module)
+    prepared = _read(module)
     for attention in prepared.reading.attentions:
         if hooks.is_hooked(attention.module):
             raise Unsupported("survey, edit or observe has chosen this layer")
@@ -100,6 +101,22 @@ def _prepare(forward: Callable[..., Any], module: nn.Module, x: Tensor) -> Prepa
         prepared.agrees = _agrees(forward, module, prepared)
     if not prepared.agrees:
         raise Unsupported("on a trial input, its own forward gave other results than ours")
+    return prepared
+
+
+def _read(module: nn.Module) -> Prepared:
+    """Reading takes as long as a small block's own forward, so either outcome is kept."""
+    last = _prepared.get(module)
+    if isinstance(last, Prepared):
+        if last.snapshot.holds(module) and last.dtype is last.current_dtype():
+            return last
+    elif last is not None and last.holds():
+        raise Unsupported(last.reason)
+    try:
+        prepared = _prepared[module] = Prepared(module)
+    except Unsupported as error:
+        _prepared[module] = Refusal(module, str(error))
+        raise
     return prepared
 
 

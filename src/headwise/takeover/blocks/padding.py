@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from headwise.core import arrays, torch_internals
 from headwise.takeover.adapters.attention import Padding
+from headwise.takeover.blocks import code
 
 ALWAYS_ZERO = "_headwise_unpad"  # an attribute of the class of a block, under unpad=True
 
@@ -29,12 +30,16 @@ def dropped_by(model: nn.Module) -> Iterator[None]:
     """Within the block, the model's result depends on no padded position but perhaps the first."""
 
     @cache
-    def has_no_hooks() -> bool:
-        hooks = [hook for x in model.modules() for hook in torch_internals.forward_hooks(x)]
+    def is_unseen() -> bool:
+        parts = list(model.modules())
+        hooks = [hook for x in parts for hook in torch_internals.forward_hooks(x)]
         sources = {getattr(hook, "__module__", None) for hook in hooks}
-        return sources <= {"transformers.utils.output_capturing"}  # idle without hidden states
+        if not sources <= {"transformers.utils.output_capturing"}:  # idle without hidden states
+            return False
+        forwards = {vars(x).get("forward") or type(x).forward for x in parts}
+        return all(map(code.is_unpatched, forwards))
 
-    token = _is_unseen.set(has_no_hooks)
+    token = _is_unseen.set(is_unseen)
     try:
         yield
     finally:
@@ -69,17 +74,22 @@ def zeroed(block: nn.Module, out: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 
 def zeroed_by(mask: Any, out: Tensor) -> Tensor:
-    """`out` is (batch, tokens, width), for the last keys of one of transformers' masks."""
+    """`out` is (batch, tokens, width), for the queries of one of transformers' masks."""
     n, structure = out.shape[1], getattr(mask, "structure", None)
     if structure is not None:
-        mask = structure.request["attention_mask"]
-    if mask is None:
+        if (real := structure.request["attention_mask"]) is None:
+            return out
+        first = structure.layout.first_key + structure.layout.offset
+        positions = first + torch.arange(n, device=real.device)
+        real = real[:, positions.clamp(max=real.shape[1] - 1)]
+    elif mask is None:
         return out
-    real = mask.real if isinstance(mask, Padding) else mask
+    elif (real := mask.real if isinstance(mask, Padding) else mask).shape[-1] != n:
+        return out  # it does not say which of the keys are these tokens
     if real.ndim == 4:  # padding is what no query sees
         shown = real if real.dtype is torch.bool else real > torch.finfo(real.dtype).min
         real = shown.any(2).any(1)
-    return out.masked_fill(real[:, -n:, None] == 0, 0)
+    return out.masked_fill(real[:, :, None] == 0, 0)
 
 
 @torch_internals.runs_while_compiling

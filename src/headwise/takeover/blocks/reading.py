@@ -70,9 +70,15 @@ def read(module: nn.Module) -> Reading:
     _check_runs_as_written(module, parts)
     if (family := family_of(module)) is None:
         raise Unsupported(f"{type(module).__name__} has code or parts that no listed family has")
+    for name in code.FUNCTIONALS:
+        if not code.is_unpatched(getattr(F, name)):
+            raise Unsupported(f"the code of F.{name} has been replaced")
     reader = _Reader(parts, family)
-    sublayers = [reader.attention(x) for x in (family.attention, family.cross_attention) if x]
-    sublayers.append(reader.feed_forward())
+    try:
+        sublayers = [reader.attention(x) for x in (family.attention, family.cross_attention) if x]
+        sublayers.append(reader.feed_forward())
+    except (AttributeError, KeyError, TypeError) as error:
+        raise Unsupported(f"a part or a setting unlike its family's ({error})") from error
     reader.check_the_rest()
     is_float16 = reader.attentions[0].layer.out.weight.dtype is torch.float16
     limit = _FLOAT16_LIMIT if family.clamps_float16 and is_float16 else 0.0
@@ -81,7 +87,8 @@ def read(module: nn.Module) -> Reading:
 
 def _has_parts(module: Any, family: Family) -> bool:
     if family.model == "torch":
-        return isinstance(module, nn.TransformerEncoderLayer)
+        is_layer = isinstance(module, nn.TransformerEncoderLayer)
+        return is_layer and isinstance(getattr(module, "self_attn", None), nn.MultiheadAttention)
     if not torch_internals.has_child(module, family.attention.module.partition(".")[0]):
         return False
     attention, feed_forward = family.attention, family.feed_forward

@@ -39,6 +39,9 @@ def run(module: nn.Module, prepared: Any, arguments: dict[str, Any]) -> Tensor:
     batch, n, _ = batch_first.shape
     # torch's fast path reads any other float as "hidden", and its ordinary path adds it.
     hidden, pairs = _as_booleans(hidden), _as_booleans(pairs)
+    # Its ordinary path also trusts the hint, and its fast path the mask.
+    if is_causal and pairs is not None and not torch.equal(pairs, torch.ones_like(pairs).triu(1)):
+        raise Unsupported("is_causal=True with a mask that is not causal")
     hidden, pairs = multihead.shape_masks(
         hidden, pairs, (batch, attention.layer.heads, n, n), x.ndim == 3
     )

@@ -17,8 +17,8 @@ from headwise.core.options import Options
 from headwise.takeover.adapters.attention import Padding
 from headwise.takeover.blocks import padding
 from headwise.takeover.blocks.reading import AttentionSettings, Reading
-from headwise.takeover.transformers import caches, configs
-from headwise.takeover.transformers.forward import wants_weights
+from headwise.takeover.transformers import caches, configs, patterns
+from headwise.takeover.transformers.forward import sequences_by_position, wants_weights
 from headwise.takeover.transformers.lazy_mask import LazyMask
 
 _CAUSAL = masks.causal()
@@ -76,6 +76,8 @@ def run(module: nn.Module, prepared: Any, arguments: dict[str, Any]) -> Any:
     cached = room and room.cached
     n_keys = n if cached is None else cached.stop - cached.start
     options = _options(attention, mask, (batch, n, n_keys), arguments.get("is_causal"))
+    if (packed := sequences_by_position(attention.module, batch, n_keys, arguments)) is not None:
+        options = options._replace(mask=patterns.both(packed, options.mask))
     if (position_bias := arguments.get("position_bias")) is not None:
         if family.model != "mpnet":
             raise Unsupported("a position_bias")

@@ -1,6 +1,7 @@
 """Gives whole blocks their plans, and the modules round them what keeps up with those."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, wraps
@@ -14,15 +15,21 @@ from headwise.core import torch_internals
 from headwise.core.blocks import Linear
 from headwise.core.errors import Unsupported
 from headwise.takeover import subclasses
-from headwise.takeover.blocks import forward, padding, reading
+from headwise.takeover.blocks import code, forward, padding, reading
 from headwise.takeover.blocks.families import FAMILIES
 from headwise.takeover.converters import backend
 from headwise.takeover.converters.base import Converter
 
-_LINEAR_FORWARD = nn.Linear.forward
 _CACHE_NAMES = "cache", "past_key_values", "layer_past"
 # Outside their blocks, these models treat each position on its own.
 _LISTED_MODELS = {file for family in FAMILIES for file, _ in family.blocks()}
+# A decoder's classifier finds its token by the ids, and may well choose a padded one.
+_ENCODERS = {
+    file
+    for family in FAMILIES
+    if family.model in ("bert", "distilbert", "mpnet", "modernbert")
+    for file, _ in family.blocks()
+}
 _AFTER_POOLING = "Normalize", "Dense"
 
 
@@ -58,7 +65,7 @@ class _PaddingDroppers(Converter):
         for module in model.modules():
             kind = subclasses.original_class(module)
             is_classifier = kind.__name__.endswith("ForSequenceClassification")
-            if (is_classifier and kind.__module__ in _LISTED_MODELS) or _pools_under_mask(module):
+            if (is_classifier and kind.__module__ in _ENCODERS) or _pools_under_mask(module):
                 yield module
 
     def mixin(self, base: Any, *details: Any) -> dict[str, Any]:
@@ -81,8 +88,8 @@ class _OutputProjections(Converter):
                 if any(map(reading.family_of, module.modules())):
                     yield child
 
-    def mixin(self, base: Any, *details: Any) -> dict[str, Any]:
-        return _overriding(base, "forward", _project)
+    def mixin(self, base: Any, *details: Any) -> type:
+        return subclasses.equal_to_original(base, (), _overriding(base, "forward", _project))
 
 
 class _Caches(Converter):
@@ -124,7 +131,9 @@ def _overriding(base: Any, name: str, run: Callable[..., Any]) -> dict[str, Any]
 
 
 def _project(own: Callable[..., Tensor], module: Any, /, input: Tensor) -> Tensor:
-    is_plain = own is _LINEAR_FORWARD and not torch_internals.is_parametrized(module)
+    if torch_internals.is_intercepting() or torch_internals.is_parametrized(module):
+        return own(module, input)
+    is_plain = code.is_unpatched(own) and code.is_unpatched(nn.functional.linear)
     if is_plain and block.may_use_kernels(input, linears := (Linear(module.weight, module.bias),)):
         with suppress(Unsupported):
             return block.project_on_kernels(host.read_weights(linears), input)[0]
@@ -133,12 +142,25 @@ def _project(own: Callable[..., Tensor], module: Any, /, input: Tensor) -> Tenso
 
 def _classify(own: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     names = "output_hidden_states", "output_attentions"
-    if torch_internals.is_intercepting() or len(args) > 2:
+    if torch_internals.is_intercepting() or len(args) > 2 or not _pools_as_built(model):
         return own(model, *args, **kwargs)
     if any(kwargs.get(name) or getattr(model.config, name, False) for name in names):
         return own(model, *args, **kwargs)
     with padding.dropped_by(model):
         return own(model, *args, **kwargs)
+
+
+def _pools_as_built(model: Any) -> bool:
+    """The first token is picked by a head or a pooler of the model's own file, or by `forward`."""
+    kind = subclasses.original_class(model)
+    head = kind.__name__.replace("ForSequenceClassification", "ClassificationHead")
+    if hasattr(sys.modules[kind.__module__], head):
+        pooler, ending = model.classifier, head
+    elif (pooler := getattr(model.base_model, "pooler", None)) is None:
+        return True
+    else:
+        ending = "Pooler"
+    return type(pooler).__module__ == kind.__module__ and type(pooler).__name__.endswith(ending)
 
 
 def _encode(own: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ its `keys` or `values` gets contiguous tensors, which the layer then holds as tr
 does. The buffers are given up at that moment, so a tensor that a caller keeps never changes.
 """
 
+from abc import ABCMeta
 from typing import Any, NamedTuple
 
 import torch
@@ -63,22 +64,25 @@ def convert(cache: Any, index: int) -> Any:
         cache = cache.self_attention_cache
     if getattr(type(cache), "update", None) is not Cache.update or "update" in vars(cache):
         return None
-    if cache.offloading or type(index) is not int:
+    if cache.offloading or type(index) is not int or not _is_stock(Cache):
         return None
     layers = cache.layers
     while len(layers) <= index and cache.layer_class_to_replicate is DynamicLayer:
         layers.append(DynamicLayer())
     if index >= len(layers) or "update" in (state := vars(layer := layers[index])):
         return None
+    if not _is_stock(layer._own_class() if isinstance(layer, _InPlace) else type(layer)):
+        return None
     kind = _SUBCLASSES.get(type(layer))
-    if kind is not None and state.get("sliding_window", 2) > 1 and _is_stock(type(layer)):
+    if kind is not None and state.get("sliding_window", 2) > 1:
         state["_keys"], state["_values"] = state.pop("keys"), state.pop("values")
         layer.__class__ = kind
     return layer
 
 
 def _is_stock(kind: Any) -> bool:
-    return kind.update.__globals__.get("__name__") == DynamicLayer.__module__
+    source = getattr(getattr(kind, "update", None), "__globals__", {}).get("__name__")
+    return source == DynamicLayer.__module__
 
 
 def _check_fits(held: Tensor, shape: Shape, dtype: torch.dtype) -> None:
@@ -89,7 +93,16 @@ def _check_fits(held: Tensor, shape: Shape, dtype: torch.dtype) -> None:
         raise Unsupported("a cache of another dtype")
 
 
-class _InPlace(DynamicLayer):
+class _PassesAsOwnClass(ABCMeta):
+    """For transformers' `type(layer) in (...)`. With equal hashes, `isinstance` would err."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._own_class()  # type: ignore[attr-defined]
+
+    __hash__ = type.__hash__
+
+
+class _InPlace(DynamicLayer, metaclass=_PassesAsOwnClass):
     _keys: Any  # as transformers' own layer holds them, while there are no buffers
     _values: Any
     _buffers: tuple[Tensor, Tensor] | None = None
@@ -149,11 +162,14 @@ class _InPlace(DynamicLayer):
         keys, values = self.keys, self.values
         ours = "_keys", "_values", "_buffers", "_start", "_stop", "_lent"
         state = {name: x for name, x in vars(self).items() if name not in ours}
-        own = DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer
-        return object.__new__, (own,), state | {"keys": keys, "values": values}
+        return object.__new__, (self._own_class(),), state | {"keys": keys, "values": values}
 
     def __repr__(self) -> str:
-        return (DynamicSlidingWindowLayer if self.is_sliding else DynamicLayer).__name__
+        return self._own_class().__name__
+
+    @classmethod
+    def _own_class(cls) -> type:
+        return DynamicSlidingWindowLayer if cls.is_sliding else DynamicLayer
 
     def _give_up_buffers(self) -> None:
         if (buffers := self._buffers) is not None:
@@ -162,7 +178,7 @@ class _InPlace(DynamicLayer):
             self._buffers = None
 
     def _room_for(self, keys: Tensor, values: Tensor) -> Room | None:
-        if tracing.is_intercepting() or torch.is_grad_enabled():
+        if tracing.is_intercepting() or torch.is_grad_enabled() or not _is_stock(self._own_class()):
             return None
         if self._buffers is None and (self._keys is None or self._keys.nbytes < _MIN_BYTES):
             return None

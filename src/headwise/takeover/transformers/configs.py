@@ -78,19 +78,9 @@ class InPlaceOfFlash(Selected):
     """For a model that asked for FlashAttention, which keeps packed sequences apart."""
 
 
-class _EqualsOriginal(type):
-    """Tables such as AutoModel's look a config up by its class."""
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is vars(cls).get("_headwise_original")
-
-    def __hash__(cls) -> int:
-        return type.__hash__(vars(cls).get("_headwise_original", cls))
-
-
 def mixin(base: type, in_place_of_flash: bool) -> type:
-    metaclass = type("EqualsOriginal", (_EqualsOriginal, type(base)), {})
-    return metaclass("Converted", (InPlaceOfFlash if in_place_of_flash else Selected,), {})
+    bases = (InPlaceOfFlash if in_place_of_flash else Selected,)
+    return subclasses.equal_to_original(base, bases, {})
 
 
 def _plain(config: Any) -> Any:

@@ -203,11 +203,7 @@ def _is_causal_is_reliable(source: str, class_name: str) -> bool:
 def _sequences(module: Any, query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> Mask | None:
     """The packed sequences that a collator describes for flash attention."""
     if kwargs.get("cu_seq_lens_q") is None:
-        if not isinstance(getattr(module, "config", None), configs.InPlaceOfFlash):
-            return None
-        positions: Any = kwargs.get("position_ids")
-        is_row = positions is not None and positions.shape == (len(query), key.shape[2])
-        return masks.documents((positions == 0).cumsum(1)) if is_row and len(query) == 1 else None
+        return sequences_by_position(module, len(query), key.shape[2], kwargs)
     cu_q = kwargs["cu_seq_lens_q"]
     cu_k = cu_q if kwargs.get("cu_seq_lens_k") is None else kwargs["cu_seq_lens_k"]
     for name, cu, x in ("cu_seq_lens_q", cu_q, query), ("cu_seq_lens_k", cu_k, key):
@@ -217,6 +213,15 @@ def _sequences(module: Any, query: Tensor, key: Tensor, kwargs: dict[str, Any]) 
                 f"{x.shape[2]} tokens each. It must describe one row that holds all the sequences"
             )
     return masks.packed(cu_q, cu_k)
+
+
+def sequences_by_position(module: Any, batch: int, n_k: int, kwargs: dict[str, Any]) -> Mask | None:
+    """Flash attention also finds them where the `position_ids` of a single row restart."""
+    if not isinstance(getattr(module, "config", None), configs.InPlaceOfFlash):
+        return None
+    positions: Any = kwargs.get("position_ids")
+    is_row = positions is not None and batch == 1 and positions.shape == (1, n_k)
+    return masks.documents((positions == 0).cumsum(1)) if is_row else None
 
 
 def _chosen_keys(module: nn.Module, indices: Tensor, key: Tensor) -> Tensor:
