@@ -229,7 +229,7 @@ def test_the_encoders_fast_path_does_not_bypass_it(by_hand):
         assert_close(model(x), original(x))
         got, expected = (m(x, src_key_padding_mask=padding) for m in (model, original))
     assert_close(got[~padding], expected[~padding])
-    assert [shape[2] for shape, _ in calls] == [6, 6] + [5 if by_hand else 6] * 2
+    assert [shape[2] for shape, _ in calls] == [6, 6, 5, 5]  # the padded batch is nested
 
 
 def test_a_whole_transformer_trains_alike_and_its_masks_stay_apart():
@@ -256,7 +256,6 @@ def test_swapping_keeps_objects_and_hooks_and_can_be_undone():
     assert list(map(id, model.parameters())) == parameters
     model(torch.ones(1, 2, 8))
     assert len(fired) == 2
-    assert not model.use_nested_tensor
     restore(model)
     assert type(shared) is nn.MultiheadAttention
     assert model.use_nested_tensor and not shared._forward_pre_hooks

@@ -42,7 +42,7 @@ def test_the_reason_names_the_kind_of_tensor(make, reason, op_can):
 def test_a_dispatch_mode_must_see_the_op():
     x = torch.ones(2)
     with FlopCounterMode(display=False):
-        assert torch_internals.is_counting_flops()
+        assert torch_internals.flop_counters()
         assert "tracing" in why_unreadable(x)
         assert why_unreadable(x, through_op=True) is None
 

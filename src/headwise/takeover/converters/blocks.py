@@ -14,7 +14,7 @@ from headwise.backends import host
 from headwise.core import torch_internals
 from headwise.core.blocks import Linear
 from headwise.core.errors import Unsupported
-from headwise.takeover import subclasses
+from headwise.takeover import routing, subclasses
 from headwise.takeover.blocks import code, forward, padding, reading
 from headwise.takeover.blocks.families import FAMILIES
 from headwise.takeover.converters import backend
@@ -134,7 +134,8 @@ def _project(own: Callable[..., Tensor], module: Any, /, input: Tensor) -> Tenso
     if torch_internals.is_intercepting() or torch_internals.is_parametrized(module):
         return own(module, input)
     is_plain = code.is_unpatched(own) and code.is_unpatched(nn.functional.linear)
-    if is_plain and block.may_use_kernels(input, linears := (Linear(module.weight, module.bias),)):
+    linears = (Linear(module.weight, module.bias),)
+    if is_plain and block.may_use_kernels(input, linears) and not routing.why_unwanted():
         with suppress(Unsupported):
             return block.project_on_kernels(host.read_weights(linears), input)[0]
     return own(module, input)
