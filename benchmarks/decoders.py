@@ -57,11 +57,12 @@ def _continuations(both: tuple[Any, ...], prompts: Tensor, count: int) -> list[t
     prefilled = both[0](prompts[:, :-1], logits_to_keep=1).past_key_values
 
     def continue_with(model: Any, cache: Any) -> Tensor:
-        given = {"attention_mask": torch.ones_like(prompts), "past_key_values": cache}
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        result = model.generate(prompts, **given, **lengths, **GREEDY, pad_token_id=0)
+        given = {"attention_mask": torch.ones_like(prompts), "cache": cache}
+        result = model.generate(prompts, **given, max_new_tokens=count, **GREEDY, pad_token_id=0)
+        if len(result.logits) != count:
+            raise timing.Disagreement("the text ended early")
         cache.crop(-count)
-        return result.logits[0]  # in 16 bits, rounding may then choose another token
+        return result.logits[0].to(model.dtype)  # in 16 bits, the next token may differ
 
     return [partial(continue_with, model, copy.deepcopy(prefilled)) for model in both]
 

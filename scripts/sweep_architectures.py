@@ -78,7 +78,7 @@ def architectures() -> dict[str, str]:
 def examine(class_name: str) -> Result:
     kind = getattr(transformers, class_name)
     result = _examine(kind, "eager")
-    if result == ("refused", "its own attention") and kind._supports_sdpa:
+    if result[:2] == ("refused", "its own attention") and kind._supports_sdpa:
         second = _examine(kind, "sdpa")  # loaded as by default, it calls SDPA directly
         if second.verdict not in ("refused", "not checked"):
             return second._replace(detail=f"{second.detail} (against SDPA)")

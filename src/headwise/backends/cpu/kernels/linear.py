@@ -15,9 +15,11 @@ from ..jit.structs import RowsField, struct_at
 from .activations import activate
 from .jobs import worker
 from .linear_products import (
+    MAX_DISTANT_TOKENS,
     SUMS_STRIDE,
     TILE_FEATURES,
     multiply_columns,
+    multiply_distant_rows,
     multiply_half_tile,
     multiply_rows,
     multiply_tile,
@@ -185,12 +187,14 @@ def _multiply_tiles(
 
 @inlined
 def _stream(args: LinearArgs, work: LinearWorkspace, w: Operand, rows: Rows, m: int) -> None:
-    sums, x, x_stride = work.sums.scalars, work.x.registers, _padded_depth(args)
-    x_stride, once = x_stride * sums.row_bytes, args.read_once != 0
-    if w.column_step == rows.scalars.row_bytes:
-        multiply_rows(sums, x, x_stride, work.count, rows, w.row_step, m, args.depth, once)
+    sums, once = work.sums.scalars, args.read_once != 0
+    xs = work.x.registers, _padded_depth(args) * sums.row_bytes, work.count
+    if w.column_step != rows.scalars.row_bytes:
+        multiply_columns(sums, xs, rows, w.column_step, m, args.depth, once)
+    elif work.count <= MAX_DISTANT_TOKENS:
+        multiply_distant_rows(sums, xs, rows, w.row_step, m, args.depth, once)
     else:
-        multiply_columns(sums, x, x_stride, work.count, rows, w.column_step, m, args.depth, once)
+        multiply_rows(sums, xs, rows, w.row_step, m, args.depth, once)
 
 
 @inlined

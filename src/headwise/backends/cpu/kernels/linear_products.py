@@ -22,7 +22,10 @@ TILE_FEATURES = 6
 SUMS_STRIDE = 528  # scalars from one token's sums to the next's: an odd number of cache lines
 _GROUP = 4  # rows of weights to a tile of dot products
 _DOT_DEPTH = 1024  # that much of a group stays in the L1 cache while the tokens pass
-_LEAD_BYTES = 2048
+_LEAD_BYTES, _RUN_LEAD_BYTES = 2048, 512
+# A core reads four distant runs of memory about 1.5 times as fast as one. With more tokens than
+# this, the arithmetic is the limit, and the further prefetches and scattered sums cost more.
+MAX_DISTANT_TOKENS = 6
 
 
 @primitive
@@ -86,81 +89,92 @@ def _by_token(_: Any, sums: Any) -> Any:
     )
 
 
-def _dot_products(tokens: int) -> Any:
+@primitive
+def _lanes_of(_: Any, vec: Any) -> Any:
+    result = types.UniTuple(vec.element, _GROUP)
+    return result, lambda context, builder, value: context.make_tuple(
+        builder, result, [builder.extract_element(value, I32(lane)) for lane in range(_GROUP)]
+    )
+
+
+def _dot_products(tokens: int, distant: bool) -> Any:
     n_sums = _GROUP * tokens
 
     @inlined
     def multiply(
-        to: Scalars, x: Rows, x_stride: int, w: Rows, stride: int, m: int, n: int, ahead: Any
+        to: Scalars, x: Rows, x_stride: int, w: Rows, rows: Any, n: int, ahead: Any
     ) -> None:
-        """to[token][j] += x[token] · w[j] for j < 4, of which `m` exist, over `n` vectors."""
-        sums = zeros(x, n_sums)
+        """to[token][j * apart] += x[token] · w[j] for j < 4, of which `m` exist, over `n` vectors."""
+        apart, stride, m = rows
         coming, pace, once = ahead
+        sums, lines = zeros(x, n_sums), (_GROUP * w.row_bytes + CACHE_LINE - 1) // CACHE_LINE
         for i in range(n):
-            for line in range((_GROUP * w.row_bytes + CACHE_LINE - 1) // CACHE_LINE):
-                _fetch(coming + line * CACHE_LINE, once)
+            for line in range(_GROUP if distant else lines):
+                _fetch(coming + line * (stride if distant else CACHE_LINE), once)
             coming += pace
             xs = load_many(x + i, x_stride, tokens, tokens)
             # In this order one vector of weights is live at a time, and 16 registers suffice.
             sums = add_outer(sums, load_many(w + i, stride, _GROUP, m), xs)
         totals = sum_fours(_by_token(sums))
         for token in range(tokens):
-            (to + token * SUMS_STRIDE).fours[0] += totals[token]
+            if distant:
+                four = _lanes_of(totals[token])
+                for j in range(_GROUP):
+                    to[token * SUMS_STRIDE + j * apart] += four[j]
+            else:
+                (to + token * SUMS_STRIDE).fours[0] += totals[token]
 
     return multiply
 
 
-_one_token, _two_tokens, _three_tokens = map(_dot_products, (1, 2, 3))
+def _row_products(distant: bool) -> Any:
+    """A tile takes four neighbouring rows, or if `distant`, one from each quarter of the rows."""
+    one_token, two_tokens, three_tokens = (_dot_products(n, distant) for n in (1, 2, 3))
+
+    @separate
+    def multiply(
+        sums: Scalars, xs: Any, w: Rows, stride: int, m: int, depth: int, once: bool
+    ) -> None:
+        """`m` rows of weights, whose depth is whole vectors."""
+        x, x_stride, tokens = xs
+        vectors, passes = depth // x.lanes, (tokens + 2) // 3
+        chunks = (depth + _DOT_DEPTH - 1) // _DOT_DEPTH if passes > 1 else 1
+        chunk, groups = (vectors + chunks - 1) // chunks, (m + _GROUP - 1) // _GROUP
+        # The next group is fetched evenly over all the passes, so that memory is never idle.
+        if distant:
+            apart, step, lead = groups, 1, _RUN_LEAD_BYTES + (passes - 1) * chunk * w.row_bytes
+        else:
+            apart, step, lead = 1, _GROUP, _GROUP * stride + _LEAD_BYTES
+        pace = (step * w.row_bytes + passes - 1) // passes
+        for row in range(0, groups * step, step):
+            first = at(w, w.address + row * stride)
+            rows = apart, apart * stride, (m - row + apart - 1) // apart
+            coming = first.address + lead
+            for start in range(0, vectors, chunk):
+                n = min(chunk, vectors - start)
+                for token in range(0, tokens, 3):
+                    to, ahead = sums + (token * SUMS_STRIDE + row), (coming, pace, once)
+                    left, right = at(x, x.address + token * x_stride) + start, first + start
+                    if tokens - token >= 3:
+                        three_tokens(to, left, x_stride, right, rows, n, ahead)
+                    elif tokens - token == 2:
+                        two_tokens(to, left, x_stride, right, rows, n, ahead)
+                    else:
+                        one_token(to, left, x_stride, right, rows, n, ahead)
+                    coming += n * pace
+
+    return multiply
 
 
-@separate
-def multiply_rows(
-    sums: Scalars,
-    x: Rows,
-    x_stride: int,
-    tokens: int,
-    w: Rows,
-    stride: int,
-    m: int,
-    depth: int,
-    once: bool,
-) -> None:
-    """`m` rows of weights, whose depth is whole vectors."""
-    vectors, passes = depth // x.lanes, (tokens + 2) // 3
-    chunks = (depth + _DOT_DEPTH - 1) // _DOT_DEPTH if passes > 1 else 1
-    chunk = (vectors + chunks - 1) // chunks
-    # The next group is fetched evenly over all the passes, so that memory is never idle.
-    pace = (_GROUP * w.row_bytes + passes - 1) // passes
-    for group in range((m + _GROUP - 1) // _GROUP):
-        rows, left = at(w, w.address + group * _GROUP * stride), m - group * _GROUP
-        coming = rows.address + _GROUP * stride + _LEAD_BYTES
-        for start in range(0, vectors, chunk):
-            n = min(chunk, vectors - start)
-            for token in range(0, tokens, 3):
-                to = sums + (token * SUMS_STRIDE + group * _GROUP)
-                xs, ws = at(x, x.address + token * x_stride) + start, rows + start
-                if tokens - token >= 3:
-                    _three_tokens(to, xs, x_stride, ws, stride, left, n, (coming, pace, once))
-                elif tokens - token == 2:
-                    _two_tokens(to, xs, x_stride, ws, stride, left, n, (coming, pace, once))
-                else:
-                    _one_token(to, xs, x_stride, ws, stride, left, n, (coming, pace, once))
-                coming += n * pace
+multiply_rows, multiply_distant_rows = _row_products(False), _row_products(True)
 
 
 @separate
 def multiply_columns(
-    sums: Scalars,
-    x: Rows,
-    x_stride: int,
-    tokens: int,
-    w: Rows,
-    stride: int,
-    m: int,
-    depth: int,
-    once: bool,
+    sums: Scalars, xs: Any, w: Rows, stride: int, m: int, depth: int, once: bool
 ) -> None:
     """`m` columns of weights, which are whole vectors. The depth is a multiple of 8."""
+    x, x_stride, tokens = xs
     vectors, per_line = m // w.lanes, max(CACHE_LINE // w.row_bytes, 1)
     for start in range(0, depth, 8):
         rows = at(w, w.address + start * stride)
