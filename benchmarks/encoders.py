@@ -26,15 +26,15 @@ class TextRow(NamedTuple):
 
 
 def _sorted_passages(plan: Plan) -> list[str]:
-    """The longest batch of four, when texts are sorted by length as sentence-transformers does."""
-    return sorted(prose.passages(4 * plan.tokens(24)), key=len)[-plan.tokens(24) :]
+    """The longest batch of twelve, when texts are sorted by length as sentence-transformers does."""
+    return sorted(prose.passages(12 * plan.tokens(24)), key=len)[-plan.tokens(24) :]
 
 
 ROWS = {
     "minilm-query": TextRow(MINILM, "one query", lambda plan: [prose.QUERY]),
     "minilm-sorted": TextRow(MINILM, "passages sorted by length", _sorted_passages),
     "minilm-unsorted": TextRow(
-        MINILM, "passages as they come", lambda plan: prose.passages(plan.tokens(12))
+        MINILM, "passages as they come", lambda plan: prose.passages(24)[-plan.tokens(12) :]
     ),
     "bert-query": TextRow(BERT, "one query", lambda plan: [prose.QUERY]),
     "bert-document": TextRow(BERT, "one document", lambda plan: [prose.document()[:4000]], 400),

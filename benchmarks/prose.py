@@ -4,7 +4,7 @@ import random
 from functools import cache
 from pydoc_data.topics import topics
 
-QUERY = "How does a for loop stop early?"
+QUERY = "How can I stop a for loop early?"
 
 
 @cache

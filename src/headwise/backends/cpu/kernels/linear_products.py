@@ -104,7 +104,7 @@ def _dot_products(tokens: int, distant: bool) -> Any:
     def multiply(
         to: Scalars, x: Rows, x_stride: int, w: Rows, rows: Any, n: int, ahead: Any
     ) -> None:
-        """to[token][j * apart] += x[token] · w[j] for j < 4, of which `m` exist, over `n` vectors."""
+        """to[token][j * apart] += x[token] · w[j] over `n` vectors, for j < 4; `m` exist."""
         apart, stride, m = rows
         coming, pace, once = ahead
         sums, lines = zeros(x, n_sums), (_GROUP * w.row_bytes + CACHE_LINE - 1) // CACHE_LINE
