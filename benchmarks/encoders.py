@@ -26,7 +26,7 @@ class TextRow(NamedTuple):
 
 
 def _sorted_passages(plan: Plan) -> list[str]:
-    """The longest batch of twelve, when texts are sorted by length as sentence-transformers does."""
+    """The longest of twelve batches, sorted by length as sentence-transformers sorts them."""
     return sorted(prose.passages(12 * plan.tokens(24)), key=len)[-plan.tokens(24) :]
 
 

@@ -10,6 +10,7 @@ import sys
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -142,7 +143,13 @@ def _yield_thread() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-_cache: OrderedDict[Hashable, Any] = OrderedDict()
+@dataclass(slots=True)
+class _Entry:
+    value: Any
+    is_used: bool = False  # since it was last the oldest
+
+
+_cache: OrderedDict[Hashable, _Entry] = OrderedDict()
 
 
 def key(*parts: Hashable) -> Hashable:
@@ -163,16 +170,16 @@ def options_key(options: Options) -> Hashable | None:
 
 
 def cached(key: Hashable | None, make: Callable[..., Cached], *arguments: Any) -> Cached:
-    """`make(*arguments)`, unless its result is among the most recently used under this key."""
-    try:
-        _cache.move_to_end(key)
-        return _cache[key]
-    except KeyError:
-        pass
+    """`make(*arguments)`, unless its result has recently been used under this key."""
+    if (entry := _cache.get(key)) is not None:
+        entry.is_used = True  # moving it to the end would hash and compare the key again
+        return entry.value
     made = make(*arguments)
     referenced = getattr(made, "referenced", ())
     if key and sum([getattr(x, "nbytes", 0) for x in referenced]) <= _MAX_REFERENCED_BYTES:
-        _cache[key] = made
-        if len(_cache) > _MAX_CACHED:
-            _cache.popitem(last=False)
+        while len(_cache) >= _MAX_CACHED:
+            oldest, entry = _cache.popitem(last=False)
+            if entry.is_used:
+                entry.is_used, _cache[oldest] = False, entry
+        _cache[key] = _Entry(made)
     return made

@@ -81,13 +81,14 @@ def linear_step(
             step.bind(field.bias, linear.bias.narrow(0, linear.first, linear.first + w.shape[0]))
         if other is not None:
             require(other.shape == product.out.shape)
+            require(product.gate is None or len(set(features)) == 1)
             step.bind(field.other, _as_rows(other))
             field.combine = abi.ADD if product.residual else abi.MULTIPLY
 
     can_stream = depth % 16 == 0 and all(map(_streams, matrices))
     plain_rows = all(w.strides[1] == 4 == w.dtype.itemsize for w in matrices)
     args.streaming = can_stream and schedule.streams_faster(tokens, width, plain_rows)
-    jobs = schedule.plan_linear(tokens, max(features), width, n_threads, bool(args.streaming))
+    jobs = schedule.plan_linear(tokens, sum(features), width, n_threads, bool(args.streaming))
     args.tapered, args.unit = True, 16 if args.streaming else math.lcm(6, width.register_bytes // 4)
     if args.streaming and matrices[0].strides[0] < matrices[0].strides[1]:
         # Stored as (in, out), a share is a short run in each row. The fewest give the longest runs.

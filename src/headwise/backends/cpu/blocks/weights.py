@@ -46,13 +46,13 @@ def read_weights(record: Any, last: Weights | None = None) -> Weights:
 def _flatten(record: tuple[Any, ...], arrays: list[Array], settings: list[Any]) -> None:
     settings.append(type(record))
     for x in record:
-        if type(x) in _SETTINGS:
+        if (kind := type(x)) in _SETTINGS:
             settings.append(x)
-        elif isinstance(x, tuple):
+        elif issubclass(kind, tuple):  # isinstance would ask a tensor for its `__class__`
             _flatten(x, arrays, settings)
         else:
             arrays.append(x)
-            settings.append(type(x))
+            settings.append(kind)
 
 
 def _signature(arrays: list[Array]) -> tuple[Any, ...]:

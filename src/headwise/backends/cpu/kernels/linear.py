@@ -272,6 +272,12 @@ def _share_start(args: LinearArgs, features: int, part: int, parts: int) -> int:
 
 
 @inlined
+def _own_features(args: LinearArgs, p: Projection) -> int:
+    is_gated = p.combine == MULTIPLY and p.address != args.first.address
+    return 0 if is_gated else round_up(p.features, args.unit)
+
+
+@inlined
 def _run_job(args: LinearArgs, work: LinearWorkspace, job: int) -> None:
     block, part, parts = job, 0, 1
     if job >= args.whole_blocks:
@@ -282,11 +288,18 @@ def _run_job(args: LinearArgs, work: LinearWorkspace, job: int) -> None:
         work.count = min(args.block_tokens, args.tokens - work.first)
         _pack_tokens(args, work)
     panel = _STREAMED_PANEL if args.streaming else _PANEL
+    # The projections are shared out end to end, except that a gated one lies beside its gate.
+    total = end = 0
+    for index in range(args.n_projections):
+        total += _own_features(args, args.first + index)
+    start, stop = _share_start(args, total, part, parts), _share_start(args, total, part + 1, parts)
     for index in range(args.n_projections):
         p = args.first + index
-        stop = _share_start(args, p.features, part + 1, parts)
-        for feature in range(_share_start(args, p.features, part, parts), stop, panel):
-            _run_panel(args, work, p, feature, min(panel, stop - feature))
+        end += _own_features(args, p)
+        base = end - round_up(p.features, args.unit)
+        last = min(stop - base, p.features)
+        for feature in range(max(start - base, 0), last, panel):
+            _run_panel(args, work, p, feature, min(panel, last - feature))
 
 
 kernel = worker(_allocate, _run_job)
