@@ -81,7 +81,7 @@ def readme(sections: Sections) -> str:
 
     lines = filter(None, [line(work, *place) for work, place in _HEADLINES.items()])
     table = _table(["Work", "Against PyTorch", "Against the best other runtime"], lines)
-    labels = {name: f"`{name}`" for name, _ in _HEADLINES.values()}
+    labels = {name: f"`{name}`" for name, _ in [*_HEADLINES.values(), ("peers", "")]}
     return _rewritten(README, {"headline": f"{table}\n\n{_caption(sections, labels)}"})
 
 
