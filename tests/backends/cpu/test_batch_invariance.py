@@ -158,6 +158,20 @@ def test_a_large_batch_and_long_padding():
         torch.testing.assert_close(alone, exact)
 
 
+@pytest.mark.parametrize("rule", [masks.causal(), masks.window(5000, 0) | masks.prefix(3)])
+def test_long_rows_fold_their_sums_at_the_same_keys(width, rule):
+    rng = np.random.default_rng(0)
+    q = laid_out(rng, (3, 2, 70, 16), torch.float32, "plain")
+    k, v = (laid_out(rng, (3, 2, 14_000, 16), torch.float32, "plain") for _ in "kv")
+    lengths = torch.tensor([3000, 4130, 13_000])
+    together = headwise.attention(q, k, v, mask=rule & masks.lengths(lengths), offset=lengths - 70)
+    for entry, n in enumerate(lengths):
+        alone = q[entry], k[entry, :, :n], v[entry, :, :n]
+        assert_same_bits(together[entry], headwise.attention(*alone, mask=rule))
+        exact = headwise.attention(*alone, mask=rule, backend="reference")
+        torch.testing.assert_close(together[entry], exact)
+
+
 def test_splits_start_at_whole_key_blocks_and_stay_few():
     starts = np.array([abi.split_start(split) for split in range(300)])
     assert starts[0] == 0 and (np.diff(starts) > 0).all() and starts[-1] > 2**31

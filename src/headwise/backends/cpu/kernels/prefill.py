@@ -1,10 +1,12 @@
 """Forward for many queries. Each block of keys is copied once and serves a block of tiles."""
 
+from math import inf
 from typing import Any
 
 from ..abi import ForwardArgs, Params
 from ..jit.bfloat16 import if_paired
-from ..jit.pointers import at, full
+from ..jit.elementary import exp
+from ..jit.pointers import Rows, at, full
 from ..jit.routines import inlined, routine
 from ..jit.simd import fma, where
 from . import paired_prefill, paired_scores, pairs
@@ -27,6 +29,7 @@ from .non_finite import add_non_finite_values, read_finite_values
 from .operands import fill, locate
 from .prefetch import enqueue_rows
 from .scores import EMPTY, block_keys, next_block, score_tile
+from .softmax import safe_max
 from .tiles import (
     Tile,
     Workspace,
@@ -41,7 +44,10 @@ from .tiles import (
 ARGS = ForwardArgs
 
 # A tile is read at its first keys and written after its last, while others keep the core busy.
-_WAITING, _STARTED, _WRITTEN = range(3)
+_WAITING, _STARTED, _FOLDED, _WRITTEN = range(4)
+# Rounding error grows with the number of additions to one sum. So a long row's sums are folded into
+# totals after this many blocks, at the same keys in every call.
+_FOLD_BLOCKS = 32
 
 _load_queries = if_paired(paired_scores.load_queries, load_queries)
 _read_keys = if_paired(pairs.read_head_pairs, read_keys)
@@ -50,8 +56,10 @@ _read_values = if_paired(pairs.read_key_pairs, read_keys)
 
 @inlined
 def _allocate(args: ForwardArgs) -> Any:
-    # tile.extra holds the output, transposed.
-    return allocate_workspace(args.params, padded(args.params.d_v), 0)
+    # tile.extra holds the output, transposed; then its totals, with their row sum and maximum.
+    params = args.params
+    totals = padded(params.d_v + 2) if params.n_k > _FOLD_BLOCKS * params.key_block else 0
+    return allocate_workspace(params, padded(params.d_v) + totals, 0)
 
 
 @routine
@@ -59,6 +67,23 @@ def _start_tile(params: Params, work: Workspace, tile: Tile) -> None:
     _load_queries(params, work, tile)
     fill(tile.extra, params.d_v, 0.0)
     tile.stage = _STARTED
+
+
+@routine
+def _fold(params: Params, tile: Tile) -> Rows:
+    """Add the sums to the totals, which it returns, and start them again from zero."""
+    d_v, sums, row_max = params.d_v, tile.extra, tile.row_max[0]
+    totals = sums + padded(d_v)
+    if tile.stage != _FOLDED:
+        fill(totals, d_v + 1, 0.0)
+        totals[d_v + 1], tile.stage = -inf, _FOLDED
+    correction = exp(totals[d_v + 1] - safe_max(row_max))
+    for i in range(d_v):
+        totals[i] = fma(totals[i], correction, sums[i])
+        sums[i] = 0
+    totals[d_v], totals[d_v + 1] = fma(totals[d_v], correction, tile.row_sum[0]), row_max
+    tile.row_sum[0] = 0
+    return totals
 
 
 @inlined
@@ -121,7 +146,7 @@ _add_values = if_paired(paired_prefill.add_values, _add_floats)
 def _attend_block(
     args: ForwardArgs, work: Workspace, split: int, n_tiles: int, first: int, count: int, last: bool
 ) -> None:
-    params = args.params
+    params, fold_keys = args.params, _FOLD_BLOCKS * args.params.key_block
     pitch, d_v, end = work.value_pitch, params.d_v, first + count
     _read_keys(
         params, tile_at(work, 0), work.keys, work.key_pitch, params.k, first, count, params.d_k
@@ -138,6 +163,9 @@ def _attend_block(
             continue
         if tile.stage == _WAITING:
             _start_tile(params, work, tile)
+        elif tile.key // fold_keys != key // fold_keys:
+            _fold(params, tile)
+        tile.key = key
         _prefetch_next(args, work, index, n_tiles, first, end)
         kind = score_tile(params, work, tile, first, key, n, at(tile.q, 0))
         if kind == EMPTY:
@@ -153,6 +181,9 @@ def _attend_block(
 @routine
 def _write_tile(args: ForwardArgs, work: Workspace, tile: Tile, split: int) -> None:
     params, out = args.params, tile.extra
+    if tile.stage == _FOLDED:
+        out = _fold(params, tile)
+        tile.row_sum[0] = out[params.d_v]
     tile.stage = _WRITTEN
     finalize_tile(params, work, tile, split)
     factor, zeros = work.rescale[0], full(out, 0)

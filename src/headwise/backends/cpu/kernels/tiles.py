@@ -27,8 +27,8 @@ class Tile(Struct):
     biased: int  # whether the bias is anything but 0 inside the spans
     bias_runs: int  # as KeyRange.runs
     stage: int  # for the kernel's own use
-    key: int  # in decode: the first key of the block that it sees, and how many
-    n_keys: int
+    key: int  # in forward: the first key that it sees of the latest block
+    n_keys: int  # in decode: how many
     heads: RowsField  # int32, as are the next three
     queries: RowsField
     drop_xor: RowsField  # dropout's two words for each row
