@@ -77,7 +77,8 @@ def test_results_and_strides_are_torchs(run):
     assert (actual.stride(), count) == (expected.stride(), 1)
 
 
-def test_autocast():
+def test_autocast(monkeypatch):
+    monkeypatch.setattr(torch_internals, "has_amx", lambda dtype: False)
     with headwise.install() as usage, torch.autocast("cpu"):
         out = sdpa(Q, K, V)
     assert (out.dtype, usage.calls) == (torch.bfloat16, 1)

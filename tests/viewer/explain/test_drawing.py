@@ -56,7 +56,8 @@ def test_many_keys_keep_their_colour_and_many_heads_fill_the_stage(opened):
 
 
 def test_column_labels_are_never_upside_down(opened):
-    trace = headwise.explain("我们 今天 在 图书馆 学习 人工智能 😀 👍", Projections.random(6, 2))
+    text = "我们 今天 在 图书馆 学习 Wissensvermittlung 😀 👍"  # one word is wide in any font
+    trace = headwise.explain(text, Projections.random(6, 2))
     label = opened(trace, "#step=weights").locator(".upright > span").last
     turns = "(label) => ['rotate', 'transform'].map((name) => getComputedStyle(label)[name])"
     assert (label.text_content(), label.evaluate(turns)) == ("7👍", ["none", "none"])
