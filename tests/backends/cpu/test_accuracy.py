@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 import torch
 from call_sequences import check_dense_sequence, check_paged_sequence
-from cases import Case, cases, check_backward, check_forward, gradients, random_case, textbook
+from cases import (
+    Case,
+    assert_accurate,
+    cases,
+    check_backward,
+    check_forward,
+    gradients,
+    random_case,
+    textbook,
+)
 from hypothesis import given, settings
 
 import headwise
@@ -89,6 +98,23 @@ def test_long_rows(width, spread, n_q):
     q = torch.randn(1, n_q, 32, generator=generator) * spread
     k, v = torch.randn(2, 1, 32768, 32, generator=generator)
     check_forward(Case(q, k, v + 1, {}))
+
+
+@pytest.mark.parametrize("mask", [None, masks.window(9000, 0) | masks.prefix(5)])
+def test_tangents_of_long_rows(mask):
+    generator = torch.Generator().manual_seed(1)
+    q, dq = torch.randn(2, 1, 70, 32, generator=generator)
+    k, v, dk, dv = torch.randn(4, 1, 32768, 32, generator=generator)
+    inputs, tangents = (q, k + 0.3, v + 1), (dq + 1, dk + 1, dv + 1)
+
+    def tangent(dtype, **options):
+        run = partial(headwise.attention, mask=mask, **options)
+        both = (tuple(x.to(dtype) for x in group) for group in (inputs, tangents))
+        return torch.func.jvp(run, *both)[1]
+
+    exact = tangent(torch.float64, backend="reference")
+    # No plain computation is the yardstick, since its error depends on the BLAS.
+    assert_accurate("tangent", tangent(torch.float32), exact, exact, magnitude=3 * exact.max())
 
 
 def test_long_rows_whose_maximum_keeps_rising(width):

@@ -29,6 +29,7 @@ from .tiles import (
     Tile,
     Workspace,
     allocate_workspace,
+    fold_keys,
     gather,
     load_queries,
     padded,
@@ -44,6 +45,13 @@ def _tile_parts(params: Params, tile: Tile) -> tuple[Rows, Rows, Rows, Rows]:
     """The mean with the weight behind it, dQ, the sums and P V, with a query in each lane."""
     sums = tile.extra + 2 + padded(params.d_k)
     return tile.extra, tile.extra + 2, sums, sums + padded(params.d_v)
+
+
+@inlined
+def _totals(params: Params, tile: Tile) -> tuple[Rows, Rows, Rows]:
+    """The mean with its weight, the sums and P V, over the keys that have been folded."""
+    mean = _tile_parts(params, tile)[3] + padded(params.d_v)
+    return mean, mean + 2, mean + 2 + padded(params.d_v)
 
 
 @inlined
@@ -64,7 +72,7 @@ def _work_parts(params: Params, work: Workspace) -> tuple[Rows, Rows, Rows, Rows
 def _allocate(args: JvpArgs) -> Any:
     params = args.params
     blocks = _block_rows(params, params.d_k) + _block_rows(params, params.d_v)
-    tile_rows = 2 + padded(params.d_k) + 2 * padded(params.d_v)
+    tile_rows = padded(params.d_k) + 2 * (2 + 2 * padded(params.d_v))
     return allocate_workspace(params, tile_rows, 2 * padded(params.key_block) + blocks)
 
 
@@ -82,6 +90,21 @@ def _load_tile(args: JvpArgs, work: Workspace, tile: Tile) -> None:
         for i in range(params.d_k):
             dq[i] = dq[i] * params.options.scale
     mean[0], mean[1] = 0, 0
+    fill(sums, 2 + 4 * padded(params.d_v), 0.0)  # and the totals
+
+
+@routine
+def _fold(params: Params, tile: Tile) -> None:
+    """Add the running sums to the totals, both moved to their joint mean, and start them again."""
+    running, _, sums, out = _tile_parts(params, tile)
+    folded, total_sums, total_out = _totals(params, tile)
+    share = folded[1] + running[1]
+    mean = where(share == 0, 0, fma(running[0] - folded[0], running[1] / share, folded[0]))
+    for i in range(params.d_v):
+        moved = fma(folded[0] - mean, total_out[i], (running[0] - mean) * out[i])
+        total_sums[i] += sums[i] + moved
+        total_out[i] += out[i]
+    folded[0], folded[1], running[0], running[1] = mean, share, 0, 0
     fill(sums, 2 * padded(params.d_v), 0.0)
 
 
@@ -200,10 +223,14 @@ def _run_job(args: JvpArgs, work: Workspace, job: int) -> None:
         first, count = block_keys(params, work, n_tiles, start, min(start + params.key_block, stop))
         if count:
             _run_block(args, work, n_tiles, first, count)
-        start = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
+        later = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
+        if later >= stop or later // fold_keys(params) != start // fold_keys(params):
+            for index in range(n_tiles):
+                _fold(params, tile_at(work, index))
+        start = later
     for index in range(n_tiles):
         tile = tile_at(work, index)
-        mean, _, sums, out = _tile_parts(params, tile)
+        mean, sums, out = _totals(params, tile)
         for i in range(params.d_v):  # a factor that happens to be 0 must not hide a visible NaN
             sums[i] = fma(out[i], 0, sums[i])
         scatter(params, work, tile, args.sums, 0, sums, params.d_v, False)

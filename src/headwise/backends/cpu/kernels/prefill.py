@@ -34,6 +34,7 @@ from .tiles import (
     Tile,
     Workspace,
     allocate_workspace,
+    fold_keys,
     load_queries,
     padded,
     prefetch_lanes,
@@ -45,9 +46,6 @@ ARGS = ForwardArgs
 
 # A tile is read at its first keys and written after its last, while others keep the core busy.
 _WAITING, _STARTED, _FOLDED, _WRITTEN = range(4)
-# Rounding error grows with the number of additions to one sum. So a long row's sums are folded into
-# totals after this many blocks, at the same keys in every call.
-_FOLD_BLOCKS = 32
 
 _load_queries = if_paired(paired_scores.load_queries, load_queries)
 _read_keys = if_paired(pairs.read_head_pairs, read_keys)
@@ -58,7 +56,7 @@ _read_values = if_paired(pairs.read_key_pairs, read_keys)
 def _allocate(args: ForwardArgs) -> Any:
     # tile.extra holds the output, transposed; then its totals, with their row sum and maximum.
     params = args.params
-    totals = padded(params.d_v + 2) if params.n_k > _FOLD_BLOCKS * params.key_block else 0
+    totals = padded(params.d_v + 2) if params.n_k > fold_keys(params) else 0
     return allocate_workspace(params, padded(params.d_v) + totals, 0)
 
 
@@ -146,7 +144,7 @@ _add_values = if_paired(paired_prefill.add_values, _add_floats)
 def _attend_block(
     args: ForwardArgs, work: Workspace, split: int, n_tiles: int, first: int, count: int, last: bool
 ) -> None:
-    params, fold_keys = args.params, _FOLD_BLOCKS * args.params.key_block
+    params, period = args.params, fold_keys(args.params)
     pitch, d_v, end = work.value_pitch, params.d_v, first + count
     _read_keys(
         params, tile_at(work, 0), work.keys, work.key_pitch, params.k, first, count, params.d_k
@@ -163,7 +161,7 @@ def _attend_block(
             continue
         if tile.stage == _WAITING:
             _start_tile(params, work, tile)
-        elif tile.key // fold_keys != key // fold_keys:
+        elif tile.key // period != key // period:
             _fold(params, tile)
         tile.key = key
         _prefetch_next(args, work, index, n_tiles, first, end)

@@ -91,6 +91,12 @@ _SLACK = 16  # rows that a transposed square or a register tile may write past t
 
 
 @inlined
+def fold_keys(params: Params) -> int:
+    """A row's sums are folded into totals at multiples of this, since rounding grows with a sum."""
+    return 32 * params.key_block
+
+
+@inlined
 def padded(n: int) -> int:
     return round_up(n, _SLACK)
 
