@@ -23,7 +23,10 @@ def precompile() -> None:
 
 def precompile_inference(parameters: Iterable[Any]) -> None:
     """Load what a model with these parameters may need for inference on the CPU."""
-    for dtype in {dtype_name(x) for x in parameters if x.is_cpu and x.is_floating_point()}:
+    dtypes = {dtype_name(x) for x in parameters if x.is_cpu and x.is_floating_point()}
+    if "bfloat16" in dtypes:  # inside a whole block, attention is in float32
+        dtypes.add("float32")
+    for dtype in dtypes:
         for name in checks.kernels("float64" if dtype == "float64" else "float32"):
             if checks.CASES[name].in_inference:
                 with suppress(Unsupported):  # calls that need it will be left to torch

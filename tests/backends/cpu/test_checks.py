@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from cases import with_kernels
 from subprocesses import run
 
 import headwise
-from headwise.backends.cpu import checks, plan
+from headwise.backends.cpu import checks, isa, plan
 from headwise.backends.cpu.jit import cache_folder, disk_cache, fingerprint
 
 PACKAGE = Path(headwise.__file__).parent
@@ -110,7 +111,14 @@ def test_after_precompile_no_call_loads_a_kernel():
     """)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.fixture(params=[torch.float32, torch.bfloat16])
+def dtype(request):
+    """bfloat16 has kernels of its own, as on a CPU with products for it."""
+    emulate = request.param == torch.bfloat16 and isa.bfloat16_mode() == "off"
+    with with_kernels("avx512" if emulate else isa.current().name, emulate):
+        yield request.param
+
+
 def test_after_accelerate_inference_loads_no_kernel(monkeypatch, dtype):
     monkeypatch.setattr(disk_cache, "_loaded", {})
     monkeypatch.setattr(plan, "_cache", type(plan._cache)())
