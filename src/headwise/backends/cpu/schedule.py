@@ -20,7 +20,7 @@ _MAX_BATCH = 12
 _MAX_JOB_HEADS = 8
 _SPLIT_ROWS = 64  # up to this many rows for a KV head, split-K cuts the keys
 _MAX_BLOCK_TOKENS = 128  # a chunk of their depth stays in the L2 cache beside the weights
-_MAX_STREAMED_TOKENS = 64
+_ALWAYS_STREAMED_TOKENS, _MAX_STREAMED_TOKENS = 12, 64
 _PARTS_PER_THREAD, _STREAMED_PARTS = 4, 2  # a streamed job starts with no weights on their way
 _MIN_JOB_FEATURES = 48
 SLOW_WORK = 2**33  # multiply-adds in float32 that take one core about a quarter of a second
@@ -160,16 +160,18 @@ def plan_summary(sizes: Sizes, isa: Isa, itemsize: int, threads: int) -> PartsPl
     return PartsPlan(_block_rows(rows, 2 * sizes.d_k * itemsize, lanes, wanted), parts)
 
 
-def streams_faster(tokens: int, isa: Isa, plain_rows: bool) -> bool:
+def streams_faster(tokens: int, isa: Isa, by_rows: bool, widened: bool) -> bool:
     """Whether the micro-kernels for few tokens beat tiles, some of whose lanes would be empty.
 
-    Dot products with `plain_rows` of float32 reach nine tenths of a full tile's speed. Widening the
-    weights, or reading them by columns, leaves little more than half.
+    The factors are the speed of dot products over that of a full tile. Reading the weights by
+    columns, or widening them in 256-bit registers, pays only for the fewest tokens.
     """
     lanes = isa.lanes(4)
-    if plain_rows and tokens <= _MAX_STREAMED_TOKENS:
-        return tokens <= lanes or tokens < 0.9 * _round_up(tokens, lanes)
-    return tokens <= 0.75 * lanes
+    if tokens <= _ALWAYS_STREAMED_TOKENS or tokens > _MAX_STREAMED_TOKENS or not by_rows:
+        return tokens <= _ALWAYS_STREAMED_TOKENS
+    if isa.register_bytes == 64:  # half a tile is wide enough to run at full speed
+        return tokens <= (0.9 if widened else 0.75) * _round_up(tokens, lanes // 2)
+    return not widened and (tokens <= lanes or tokens < 0.9 * _round_up(tokens, lanes))
 
 
 def plan_linear(tokens: int, features: int, isa: Isa, threads: int, streaming: bool) -> LinearPlan:

@@ -51,7 +51,8 @@ def test_a_product_meets_the_accuracy_rule(width, seed):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
-    n, depth = pick(1, 2, 3, 4, 11, 13, 17, 40, 65, 129, 400), pick(1, 15, 16, 48, 400, 1040)
+    n = pick(1, 2, 3, 4, 10, 11, 14, 21, 30, 43, 65, 129, 400)
+    depth = pick(1, 15, 16, 48, 400, 1040)
     features, dtype, name = pick(1, 5, 16, 49, 112, 544), pick(*DTYPES), pick(*ACTIVATIONS)
     transposed, role = pick(False, True), pick("residual", "gate", None)
     weight = normal(rng, *(features, depth)[:: -1 if transposed else 1], dtype=dtype)

@@ -33,7 +33,7 @@ ACTIVATIONS: dict[Any, Callable[[np.ndarray], np.ndarray]] = {
 def linear(dtype: str) -> Iterator[Comparison]:
     """Each micro-kernel, on weights of both layouts and widths, with each activation."""
     rng = np.random.default_rng(0)
-    shapes = [(n, order, w) for n in (5, 8, 70) for order in "CF" for w in (dtype, "float16")]
+    shapes = [(n, order, w) for n in (5, 11, 70) for order in "CF" for w in (dtype, "float16")]
     for index, (tokens, order, stored) in enumerate(shapes):
         name = list(ACTIVATIONS)[index % len(ACTIVATIONS)]
         x, residual = (rng.standard_normal((1, tokens, n)).astype(dtype) for n in (48, 112))

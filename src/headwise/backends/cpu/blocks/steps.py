@@ -86,8 +86,9 @@ def linear_step(
             field.combine = abi.ADD if product.residual else abi.MULTIPLY
 
     can_stream = depth % 16 == 0 and all(map(_streams, matrices))
-    plain_rows = all(w.strides[1] == 4 == w.dtype.itemsize for w in matrices)
-    args.streaming = can_stream and schedule.streams_faster(tokens, width, plain_rows)
+    by_rows = all(w.strides[1] == w.dtype.itemsize for w in matrices)
+    widened = matrices[0].dtype.itemsize < 4
+    args.streaming = can_stream and schedule.streams_faster(tokens, width, by_rows, widened)
     jobs = schedule.plan_linear(tokens, sum(features), width, n_threads, bool(args.streaming))
     args.tapered, args.unit = True, 16 if args.streaming else math.lcm(6, width.register_bytes // 4)
     if args.streaming and matrices[0].strides[0] < matrices[0].strides[1]:

@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from .contexts import Intrinsic
 from .pointers import PointerType
+from .routines import either
 from .simd import I32, I64, VecType, call_llvm, primitive, shuffle, suffix
 
 _I16, _F32 = ir.IntType(16), ir.FloatType()
@@ -179,15 +179,5 @@ def load_interleaved(_: Any, pointer: Any, step: Any, count: Any, available: Any
 
 
 def if_paired(paired: Any, otherwise: Any = None) -> Any:
-    """The routine `paired` in the bfloat16 kernels. The others get `otherwise`, or no call at all.
-
-    The first argument's row type decides, and only the chosen routine is compiled.
-    """
-
-    def define(*given: Any) -> Any:
-        chosen = paired if getattr(given[0], "rows", given[0]).machine.bfloat16 else otherwise
-        if chosen is None:
-            return types.none(*given), lambda context, *_: context.get_dummy_value()
-        return chosen.define(*given)
-
-    return Intrinsic(paired.name, define)
+    """The routine `paired` in the bfloat16 kernels. Others get `otherwise`, or no call at all."""
+    return either(lambda first: getattr(first, "rows", first).machine.bfloat16, paired, otherwise)

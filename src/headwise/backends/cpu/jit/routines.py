@@ -84,3 +84,18 @@ def inlined(function: Callable[..., Any]) -> Any:
 def separate(function: Callable[..., Any]) -> Any:
     """For a hot loop, which should not share the registers with its callers' variables."""
     return routine(function, "noinline")
+
+
+def either(test: Callable[[Any], Any], first: Any, otherwise: Any = None) -> Any:
+    """The routine `first` if `test` holds of the first argument's type; else `otherwise`, if any.
+
+    Only the chosen routine is compiled.
+    """
+
+    def define(*given: Any) -> Any:
+        chosen = first if test(given[0]) else otherwise
+        if chosen is None:
+            return types.none(*given), lambda context, *_: context.get_dummy_value()
+        return chosen.define(*given)
+
+    return Intrinsic(first.name, define)

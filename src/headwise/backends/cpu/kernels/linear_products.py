@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 
 from ..jit.pointers import Rows, Scalars, as_bytes, at, load_many, prefetch, zeros
-from ..jit.routines import inlined, separate
+from ..jit.routines import either, inlined, separate
 from ..jit.simd import I32, add_outer, call_llvm, fma, primitive, sum_fours
 from .operands import CACHE_LINE
 
@@ -101,10 +101,9 @@ def _dot_products(tokens: int, distant: bool) -> Any:
     n_sums = _GROUP * tokens
 
     @inlined
-    def multiply(
-        to: Scalars, x: Rows, x_stride: int, w: Rows, rows: Any, n: int, ahead: Any
-    ) -> None:
+    def multiply(to: Scalars, xs: Any, w: Rows, rows: Any, n: int, ahead: Any) -> None:
         """to[token][j * apart] += x[token] · w[j] over `n` vectors, for j < 4; `m` exist."""
+        x, x_stride, _ = xs
         apart, stride, m = rows
         coming, pace, once = ahead
         sums, lines = zeros(x, n_sums), (_GROUP * w.row_bytes + CACHE_LINE - 1) // CACHE_LINE
@@ -112,9 +111,9 @@ def _dot_products(tokens: int, distant: bool) -> Any:
             for line in range(_GROUP if distant else lines):
                 _fetch(coming + line * (stride if distant else CACHE_LINE), once)
             coming += pace
-            xs = load_many(x + i, x_stride, tokens, tokens)
+            vectors = load_many(x + i, x_stride, tokens, tokens)
             # In this order one vector of weights is live at a time, and 16 registers suffice.
-            sums = add_outer(sums, load_many(w + i, stride, _GROUP, m), xs)
+            sums = add_outer(sums, load_many(w + i, stride, _GROUP, m), vectors)
         totals = sum_fours(_by_token(sums))
         for token in range(tokens):
             if distant:
@@ -127,9 +126,26 @@ def _dot_products(tokens: int, distant: bool) -> Any:
     return multiply
 
 
-def _row_products(distant: bool) -> Any:
-    """A tile takes four neighbouring rows, or if `distant`, one from each quarter of the rows."""
-    one_token, two_tokens, three_tokens = (_dot_products(n, distant) for n in (1, 2, 3))
+def _up_to(most: int, distant: bool) -> Any:
+    """`_dot_products` for the first `most` tokens, or for all of them if there are fewer."""
+    exactly = _dot_products(most, distant)
+    if most == 1:
+        return exactly
+    fewer = _up_to(most - 1, distant)
+
+    @inlined
+    def multiply(to: Scalars, xs: Any, w: Rows, rows: Any, n: int, ahead: Any) -> None:
+        if xs[2] >= most:
+            exactly(to, xs, w, rows, n, ahead)
+        else:
+            fewer(to, xs, w, rows, n, ahead)
+
+    return multiply
+
+
+def _row_products(most: int, distant: bool) -> Any:
+    """A tile takes up to `most` tokens and four rows: neighbours, or one from each quarter."""
+    multiply_tokens = _up_to(most, distant)
 
     @separate
     def multiply(
@@ -137,7 +153,7 @@ def _row_products(distant: bool) -> Any:
     ) -> None:
         """`m` rows of weights, whose depth is whole vectors."""
         x, x_stride, tokens = xs
-        vectors, passes = depth // x.lanes, (tokens + 2) // 3
+        vectors, passes = depth // x.lanes, (tokens + most - 1) // most
         chunks = (depth + _DOT_DEPTH - 1) // _DOT_DEPTH if passes > 1 else 1
         chunk, groups = (vectors + chunks - 1) // chunks, (m + _GROUP - 1) // _GROUP
         # The next group is fetched evenly over all the passes, so that memory is never idle.
@@ -152,21 +168,20 @@ def _row_products(distant: bool) -> Any:
             coming = first.address + lead
             for start in range(0, vectors, chunk):
                 n = min(chunk, vectors - start)
-                for token in range(0, tokens, 3):
+                for token in range(0, tokens, most):
                     to, ahead = sums + (token * SUMS_STRIDE + row), (coming, pace, once)
-                    left, right = at(x, x.address + token * x_stride) + start, first + start
-                    if tokens - token >= 3:
-                        three_tokens(to, left, x_stride, right, rows, n, ahead)
-                    elif tokens - token == 2:
-                        two_tokens(to, left, x_stride, right, rows, n, ahead)
-                    else:
-                        one_token(to, left, x_stride, right, rows, n, ahead)
+                    left = at(x, x.address + token * x_stride) + start, x_stride, tokens - token
+                    multiply_tokens(to, left, first + start, rows, n, ahead)
                     coming += n * pace
 
     return multiply
 
 
-multiply_rows, multiply_distant_rows = _row_products(False), _row_products(True)
+# AVX-512 has twice the registers for sums, so each weight is loaded half as often.
+multiply_rows = either(
+    lambda sums: sums.machine.register_bytes == 64, _row_products(6, False), _row_products(3, False)
+)
+multiply_distant_rows = _row_products(3, True)
 
 
 @separate
