@@ -8,7 +8,7 @@ CACHE ?= build
 FLOORS := $(abspath $(CACHE))/floors
 FLOORS_TESTS ?= -k 'not avx512 and not neon' tests/autograd tests/cli tests/compat tests/takeover \
 	tests/compatibility tests/heads tests/tutorial tests/core tests/portable \
-	tests/backends/cpu/test_accuracy.py $(patsubst %,tests/test_%.py,cache functional layer masks nn)
+	tests/backends/cpu/test_accuracy.py $(patsubst %,tests/test_%.py,block cache functional layer masks nn)
 
 .PHONY: fuzz run test test-quick lint benchmark emulate test-floors
 

@@ -235,7 +235,7 @@ def _checked_inputs(x: Array, p: Projections, context: Array | None) -> tuple[Ar
     """x, and what the keys and values are projected from."""
     if not isinstance(p, Projections):
         raise TypeError(f"p must be headwise.Projections, not {type(p).__name__}")
-    if any(map(torch_internals.is_stale_view, filter(is_tensor, (p.w_q, p.w_k, p.w_v, p.w_o)))):
+    if any(is_tensor(w) and torch_internals.is_stale_view(w) for w in (p.w_q, p.w_k, p.w_v, p.w_o)):
         raise ValueError(
             "p holds views of weights that have since been replaced, as when a module is moved "
             "or cast; make the Projections again"

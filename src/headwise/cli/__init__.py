@@ -46,7 +46,10 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    """Exact multi-head attention that you can see into. Start with: headwise explain"""
+    """Exact multi-head attention that is fast, and that you can see into.
+
+    To see what it gains on your model, start with compare. To learn attention, start with explain.
+    """
 
 
 def main() -> None:

@@ -51,6 +51,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older vmap cannot index by a scalar")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_result_is_torchs(name):
     function, indices = FUNCTIONS[name], torch.arange(N)

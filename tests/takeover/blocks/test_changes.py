@@ -25,8 +25,7 @@ def doubled(module, inputs, output):
 
 
 def add_lora(layer):
-    import peft
-
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     peft.inject_adapter_in_model(config, layer.self_attn).eval()
 

@@ -103,6 +103,7 @@ def test_a_classifier_skips_padding_unless_it_could_be_seen(side, skipped):
 
 
 def test_sentence_transformers_skips_padding_only_where_it_pools(skipped):
+    pytest.importorskip("sentence_transformers")
     from sentence_transformers import SentenceTransformer
 
     plain = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")

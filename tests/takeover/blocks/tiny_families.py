@@ -3,6 +3,7 @@
 import copy
 from contextlib import contextmanager
 
+import pytest
 import torch
 import transformers
 
@@ -60,6 +61,8 @@ MODELS = (
 
 
 def tiny(name, class_name=None, **changes):
+    if name.startswith("dinov2") and transformers.__version__.startswith("5.17."):
+        pytest.skip("DINOv2 has other code in this release, and keeps its own forward")
     own_class, sizes = MODELS[name]
     kind = getattr(transformers, class_name or own_class)
     torch.manual_seed(0)
