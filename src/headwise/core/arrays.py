@@ -23,7 +23,7 @@ ArrayT = TypeVar("ArrayT", np.ndarray, "Tensor")
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 
-_DTYPE_NAMES: dict[Any, str] = {}
+_NUMPY_NAMES: dict[Any, str] = {}  # `dtype.name` takes microseconds
 
 
 def is_tensor(x: object) -> bool:
@@ -37,12 +37,14 @@ def library(x: Array) -> Any:
 
 
 def dtype_name(x: Array) -> str:
-    return _DTYPE_NAMES.get(x.dtype) or _DTYPE_NAMES.setdefault(x.dtype, name_of(x.dtype))
+    return name_of(x.dtype)
 
 
 def name_of(dtype: Any) -> str:
     """A dtype as both libraries call it: "float32", "bool"..."""
-    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    if isinstance(dtype, np.dtype):
+        return _NUMPY_NAMES.get(dtype) or _NUMPY_NAMES.setdefault(dtype, dtype.name)
+    return str(dtype).removeprefix("torch.")
 
 
 def is_integer(x: Array) -> bool:
