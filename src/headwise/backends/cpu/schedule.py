@@ -167,8 +167,10 @@ def streams_faster(tokens: int, isa: Isa, by_rows: bool, widened: bool) -> bool:
     columns, or widening them in 256-bit registers, pays only for the fewest tokens.
     """
     lanes = isa.lanes(4)
-    if tokens <= _ALWAYS_STREAMED_TOKENS or tokens > _MAX_STREAMED_TOKENS or not by_rows:
-        return tokens <= _ALWAYS_STREAMED_TOKENS
+    if tokens <= _ALWAYS_STREAMED_TOKENS:
+        return True
+    if tokens > _MAX_STREAMED_TOKENS or not by_rows:
+        return False
     if isa.register_bytes == 64:  # half a tile is wide enough to run at full speed
         return tokens <= (0.9 if widened else 0.75) * _round_up(tokens, lanes // 2)
     return not widened and (tokens <= lanes or tokens < 0.9 * _round_up(tokens, lanes))

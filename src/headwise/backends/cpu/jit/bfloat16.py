@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from .pointers import PointerType
-from .routines import either
+from .routines import if_type
 from .simd import I32, I64, VecType, call_llvm, primitive, shuffle, suffix
 
 _I16, _F32 = ir.IntType(16), ir.FloatType()
@@ -180,4 +180,4 @@ def load_interleaved(_: Any, pointer: Any, step: Any, count: Any, available: Any
 
 def if_paired(paired: Any, otherwise: Any = None) -> Any:
     """The routine `paired` in the bfloat16 kernels. Others get `otherwise`, or no call at all."""
-    return either(lambda first: getattr(first, "rows", first).machine.bfloat16, paired, otherwise)
+    return if_type(lambda first: getattr(first, "rows", first).machine.bfloat16, paired, otherwise)

@@ -86,7 +86,7 @@ def separate(function: Callable[..., Any]) -> Any:
     return routine(function, "noinline")
 
 
-def either(test: Callable[[Any], Any], first: Any, otherwise: Any = None) -> Any:
+def if_type(test: Callable[[Any], Any], first: Any, otherwise: Any = None) -> Any:
     """The routine `first` if `test` holds of the first argument's type; else `otherwise`, if any.
 
     Only the chosen routine is compiled.

@@ -29,7 +29,7 @@ from .tiles import (
     Tile,
     Workspace,
     allocate_workspace,
-    fold_keys,
+    fold_period,
     gather,
     load_queries,
     padded,
@@ -224,7 +224,7 @@ def _run_job(args: JvpArgs, work: Workspace, job: int) -> None:
         if count:
             _run_block(args, work, n_tiles, first, count)
         later = next_block(params, work, n_tiles, start + params.key_block, stop, params.key_block)
-        if later >= stop or later // fold_keys(params) != start // fold_keys(params):
+        if later >= stop or later // fold_period(params) != start // fold_period(params):
             for index in range(n_tiles):
                 _fold(params, tile_at(work, index))
         start = later

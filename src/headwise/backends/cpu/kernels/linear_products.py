@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 
 from ..jit.pointers import Rows, Scalars, as_bytes, at, load_many, prefetch, zeros
-from ..jit.routines import either, inlined, separate
+from ..jit.routines import if_type, inlined, separate
 from ..jit.simd import I32, add_outer, call_llvm, fma, primitive, sum_fours
 from .operands import CACHE_LINE
 
@@ -135,7 +135,8 @@ def _up_to(most: int, distant: bool) -> Any:
 
     @inlined
     def multiply(to: Scalars, xs: Any, w: Rows, rows: Any, n: int, ahead: Any) -> None:
-        if xs[2] >= most:
+        _, _, tokens = xs
+        if tokens >= most:
             exactly(to, xs, w, rows, n, ahead)
         else:
             fewer(to, xs, w, rows, n, ahead)
@@ -178,7 +179,7 @@ def _row_products(most: int, distant: bool) -> Any:
 
 
 # AVX-512 has twice the registers for sums, so each weight is loaded half as often.
-multiply_rows = either(
+multiply_rows = if_type(
     lambda sums: sums.machine.register_bytes == 64, _row_products(6, False), _row_products(3, False)
 )
 multiply_distant_rows = _row_products(3, True)

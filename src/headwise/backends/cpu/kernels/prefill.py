@@ -34,7 +34,7 @@ from .tiles import (
     Tile,
     Workspace,
     allocate_workspace,
-    fold_keys,
+    fold_period,
     load_queries,
     padded,
     prefetch_lanes,
@@ -56,7 +56,7 @@ _read_values = if_paired(pairs.read_key_pairs, read_keys)
 def _allocate(args: ForwardArgs) -> Any:
     # tile.extra holds the output, transposed; then its totals, with their row sum and maximum.
     params = args.params
-    totals = padded(params.d_v + 2) if params.n_k > fold_keys(params) else 0
+    totals = padded(params.d_v + 2) if params.n_k > fold_period(params) else 0
     return allocate_workspace(params, padded(params.d_v) + totals, 0)
 
 
@@ -144,7 +144,7 @@ _add_values = if_paired(paired_prefill.add_values, _add_floats)
 def _attend_block(
     args: ForwardArgs, work: Workspace, split: int, n_tiles: int, first: int, count: int, last: bool
 ) -> None:
-    params, period = args.params, fold_keys(args.params)
+    params, period = args.params, fold_period(args.params)
     pitch, d_v, end = work.value_pitch, params.d_v, first + count
     _read_keys(
         params, tile_at(work, 0), work.keys, work.key_pitch, params.k, first, count, params.d_k

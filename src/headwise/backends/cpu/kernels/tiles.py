@@ -91,8 +91,8 @@ _SLACK = 16  # rows that a transposed square or a register tile may write past t
 
 
 @inlined
-def fold_keys(params: Params) -> int:
-    """A row's sums are folded into totals at multiples of this, since rounding grows with a sum."""
+def fold_period(params: Params) -> int:
+    """A row's sums go into totals every this many keys, since rounding error grows with a sum."""
     return 32 * params.key_block
 
 
