@@ -104,6 +104,18 @@ def test_the_address_keeps_the_view(opened, short):
     assert view_of(page) == [0, 15, 0, 15]
 
 
+def test_a_new_address_is_not_lost_to_a_delayed_write_of_the_old_one(opened, short):
+    page = opened(short._page())
+    choose(page, "1.2", 9)
+    expect(page).to_have_url(re.compile("#head=1.2&query=9"))
+    page.evaluate("""() => {
+        const old = location.href;
+        location.hash = "head=0.1&query=4";
+        history.replaceState(null, "", old);
+    }""")
+    expect(page).to_have_url(re.compile("#head=0.1&query=4$"))
+
+
 def test_a_head_is_saved_as_a_labelled_figure_and_as_numbers(opened):
     text = "a=+-@7,\"\n'é"
     found = surveyed("gpt2", text)

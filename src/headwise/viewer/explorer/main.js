@@ -131,8 +131,9 @@ byId("theme").addEventListener("click", () => theme.toggle());
 document.addEventListener("themechange", () =>
   update({ theme: document.documentElement.dataset.theme }),
 );
-addEventListener("hashchange", () =>
-  update({ ...fromAddress(location.hash), failure: state.failure }),
+// By now a delayed write may have put the old address back in `location`.
+addEventListener("hashchange", (event) =>
+  update({ ...fromAddress(new URL(event.newURL).hash), failure: state.failure }),
 );
 
 setText("model", data.model);
